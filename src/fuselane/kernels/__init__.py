@@ -1,0 +1,1 @@
+"""GPU kernels. Importing this package, or `problems`, does not import Triton."""

@@ -1,0 +1,1 @@
+"""Gluon kernels for Hopper: TMA, wgmma and warp specialization."""

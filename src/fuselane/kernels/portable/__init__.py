@@ -1,0 +1,1 @@
+"""Triton kernels for every NVIDIA and AMD target."""

@@ -1,0 +1,141 @@
+"""What a backend is asked to compute. Every backend, PyTorch's included, takes these validated records."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """Attention over dense, ragged or paged sequences, which differ only in addressing.
+
+    |        | q                            | k, v                              | also set                         |
+    | dense  | [batch, queries, heads, dim] | [batch, keys, kv_heads, dim]      |                                  |
+    | ragged | [1, tokens, heads, dim]      | [1, tokens, kv_heads, dim]        | cu_seqlens_q, cu_seqlens_k       |
+    | paged  | either of the above          | [pages, page_size, kv_heads, dim] | page_table, kv_lens              |
+
+    Query i of n, over m keys, stands at position p = i + m - n and sees keys p - left to p + right.
+    None is unbounded, so causal is right = 0. Strides are arbitrary, except that index tensors are int32
+    with a last stride of 1. Their values are not trusted: reading them would synchronize a GPU.
+
+    A backend returns the output, shaped like q, and if asked the fp32 log-sum-exp [q.shape[0], heads, q.shape[1]].
+    Rows that see no key, or that belong to no sequence, get zeros and -inf.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    cu_seqlens_q: Tensor | None = None  # [sequences + 1]
+    cu_seqlens_k: Tensor | None = None  # [sequences + 1]
+    page_table: Tensor | None = None  # [sequences, pages of the longest]
+    kv_lens: Tensor | None = None  # [sequences]
+    deterministic: bool = False
+    return_lse: bool = False
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def group(self) -> int:
+        """Query heads to a KV head."""
+        return self.q.shape[2] // self.k.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Int4Weight:
+    """The one in-memory form of a 4-bit matrix [outputs, inputs]: weight = (code - zero) * scale.
+
+    Four words hold 32 inputs of one output. In word c, bits 4i and 16 + 4i start the codes of inputs 8i + 2c and
+    8i + 2c + 1. One shift and one mask thus give a pair of 16-bit lanes, and it is the very pair that thread c of a
+    quad feeds to the tensor cores. Inputs are padded to whole groups.
+    """
+
+    words: Tensor  # [outputs, padded inputs / 8] int32
+    groups: Tensor  # [padded inputs / group_size, outputs, 2]: scale and whole zero point, in the activations' dtype
+    inputs: int
+
+    GROUP_SIZES = (32, 64, 128)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.words.shape[0], self.inputs
+
+    @property
+    def group_size(self) -> int:
+        return self.words.shape[1] * 8 // self.groups.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes + self.groups.nbytes
+
+    @classmethod
+    def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> "Int4Weight":
+        """From codes [outputs, inputs] in 0..15, and scales and zeros [outputs, ceil(inputs / group_size)]."""
+        outputs, inputs = codes.shape
+        codes = torch.nn.functional.pad(codes.to(torch.uint8), (0, -inputs % group_size))
+        nibbles = codes.view(outputs, -1, 2, 2, 4, 2).permute(0, 1, 4, 5, 2, 3)  # [.., c, lane, i / 2, i % 2]
+        words = (nibbles[..., 0] | nibbles[..., 1] << 4).contiguous().view(outputs, -1).view(torch.int32)
+        return cls(words, torch.stack([scales.T, zeros.T.to(scales.dtype)], -1).contiguous(), inputs)
+
+    def codes(self, outputs: slice = slice(None)) -> Tensor:
+        """The uint8 codes [outputs, padded inputs], in their natural order."""
+        pairs = self.words[outputs].view(torch.uint8).unflatten(1, (-1, 4, 2, 2)).permute(0, 1, 4, 2, 3).contiguous()
+        return torch.stack([pairs & 15, pairs >> 4], 3).flatten(1)
+
+    def dequantize(self, outputs: slice = slice(None)) -> Tensor:
+        """The matrix, or some of its rows, rounded to the activations' dtype just as the kernels round it."""
+        scales, zeros = self.groups[:, outputs].permute(2, 1, 0)[..., None]
+        codes = self.codes(outputs).unflatten(1, (-1, self.group_size))
+        return codes.to(scales.dtype).sub_(zeros).mul_(scales).flatten(1)[:, : self.inputs]
+
+
+Weight = Tensor | Int4Weight
+
+
+class Norm(NamedTuple):
+    """RMSNorm over the last axis."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """residual + gate(norm(x) @ weight.T + bias), each step but the product being optional.
+
+    If `gated`, outputs 2i and 2i + 1 are a gate and its value, and result i is silu(gate) * value.
+    Every tensor is contiguous.
+    """
+
+    x: Tensor  # [tokens, inputs]
+    weight: Weight  # [outputs, inputs]
+    bias: Tensor | None = None  # [outputs]
+    norm: Norm | None = None
+    gated: bool = False
+    residual: Tensor | None = None  # shaped like the result
+
+    def new_result(self) -> Tensor:
+        return self.x.new_empty(self.x.shape[0], self.weight.shape[0] // (2 if self.gated else 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """Normalize and rotate new queries and keys, and put the keys and values in the cache.
+
+    A backend returns the queries, [tokens, heads, dim]. Element j of a head turns with element j + dim / 2.
+    Every tensor is contiguous.
+    """
+
+    qkv: Tensor  # [tokens, heads + 2 * kv_heads, dim]
+    turns: Tensor  # [tokens, dim] fp32: cosines, then sines
+    slots: Tensor  # [tokens] int32: page * page_size + row; a negative slot stores nothing
+    k_pages: Tensor  # [pages, page_size, kv_heads, dim]
+    v_pages: Tensor
+    q_norm: Norm | None = None  # both or neither, with one epsilon
+    k_norm: Norm | None = None

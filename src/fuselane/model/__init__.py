@@ -1,0 +1,1 @@
+"""One LLaMA, in any weight format."""

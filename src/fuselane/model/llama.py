@@ -1,0 +1,68 @@
+"""LLaMA 1 to 3.x, Mistral, Qwen2 and Qwen3: one decoder over packed tokens and a paged cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fuselane.kernels.problems import Norm, Product, Rotation, Weight
+from fuselane.model.batch import Batch, KVCache
+from fuselane.model.config import ModelConfig
+from fuselane.ops.attention import attention_paged
+from fuselane.ops.layers import linear, rotate
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """A projection with the norm before it and the gate after it, so that one kernel can do all three."""
+
+    weight: Weight  # [outputs, inputs]
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    gated: bool = False
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return linear(Product(x, self.weight, self.bias, self.norm, self.gated, residual))
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    qkv: Linear  # rows: queries, keys, values
+    output: Linear
+    gate_up: Linear  # rows alternate: gate, up
+    down: Linear
+    window: int | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def __call__(self, x: Tensor, turns: Tensor, batch: Batch, pages: tuple[Tensor, Tensor], last: bool) -> Tensor:
+        qkv = self.qkv(x).unflatten(1, (-1, turns.shape[1]))
+        q = rotate(Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm))
+        window = None if self.window is None else (self.window - 1, 0)
+        attended = attention_paged(
+            q, *pages, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q, window=window
+        ).flatten(1)
+        if last and batch.wanted is not None:  # from here on, no token affects another
+            x, attended = x.index_select(0, batch.wanted), attended.index_select(0, batch.wanted)
+        x = self.output(attended, residual=x)
+        return self.down(self.gate_up(x), residual=x)
+
+
+class Llama:
+    """Calling it gives hidden states; `head`, which holds the final norm, turns them into logits."""
+
+    def __init__(self, config: ModelConfig, embedding: Tensor, layers: list[Layer], head: Linear):
+        self.config, self.embedding, self.layers, self.head = config, embedding, layers, head
+        self.dtype, self.device = embedding.dtype, embedding.device
+        # Angles stay fp32 whatever the model's dtype: bf16 cannot tell position 256 from 257.
+        positions = torch.arange(config.max_context, dtype=torch.float32, device=self.device)
+        angles = positions[:, None] * torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
+        self.turns = torch.cat([angles.cos(), angles.sin()], 1) * config.rope_gain
+
+    def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
+        """Cache the batch's keys and values, and return [wanted tokens, hidden]."""
+        x = self.embedding.index_select(0, batch.token_ids)
+        turns = self.turns.index_select(0, batch.positions)
+        for layer, pages in zip(self.layers, cache.layers, strict=True):
+            x = layer(x, turns, batch, pages, last=layer is self.layers[-1])
+        return x
