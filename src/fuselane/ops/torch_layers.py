@@ -11,6 +11,10 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
+def linear_refusals(product: Product) -> list[str]:
+    return []
+
+
 def linear(product: Product) -> Tensor:
     weight = product.weight.dequantize() if isinstance(product.weight, Int4Weight) else product.weight
     y = F.linear(normalize(product.x, product.norm), weight, product.bias)

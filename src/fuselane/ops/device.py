@@ -1,0 +1,13 @@
+"""Facts about a device."""
+
+import psutil
+import torch
+
+
+def free_memory(device: torch.device | str) -> int:
+    """Bytes that new tensors can still take. Blocks that torch holds for reuse count as free."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
