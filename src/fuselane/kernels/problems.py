@@ -46,6 +46,26 @@ class Attention:
         """Query heads to a KV head."""
         return self.q.shape[2] // self.k.shape[2]
 
+    @property
+    def decoding(self) -> bool:
+        """Whether all of a sequence's queries to one KV head fit the smallest tile, so that memory is the limit."""
+        return self.cu_seqlens_q is None and self.q.shape[1] * self.group <= 16
+
+    def kernel_limits(self) -> list[str]:
+        """The reasons for which every GPU kernel would refuse this."""
+        reasons = []
+        if not self.scale > 0:
+            reasons.append(f"it takes a positive scale, not {self.scale}")
+        keys = self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+        if max(self.q.shape[1] * self.group, keys, self.left or 0, self.right or 0) >= 1 << 30:
+            reasons.append("it takes lengths and windows under 2^30")
+        return reasons
+
+    def new_results(self) -> tuple[Tensor, Tensor | None]:
+        batch, queries, heads, _ = self.q.shape
+        lse = self.q.new_empty(batch, heads, queries, dtype=torch.float32) if self.return_lse else None
+        return self.q.new_empty(self.q.shape), lse
+
 
 @dataclass(frozen=True, slots=True)
 class Int4Weight:
@@ -73,6 +93,10 @@ class Int4Weight:
     @property
     def nbytes(self) -> int:
         return self.words.nbytes + self.groups.nbytes
+
+    def packed_groups(self) -> Tensor:
+        """[groups, outputs], each scale and zero point as one integer: the kernels fetch them together."""
+        return self.groups.view(torch.int32 if self.groups.itemsize == 2 else torch.int64)[..., 0]
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> "Int4Weight":
@@ -110,7 +134,7 @@ class Product:
     """residual + gate(norm(x) @ weight.T + bias), each step but the product being optional.
 
     If `gated`, outputs 2i and 2i + 1 are a gate and its value, and result i is silu(gate) * value.
-    Every tensor is contiguous.
+    Every tensor is contiguous. A backend may overwrite `residual` with the result.
     """
 
     x: Tensor  # [tokens, inputs]

@@ -1,0 +1,42 @@
+"""Zeroed counters, by which the programs of one launch share out work or learn who finished last.
+
+Every kernel leaves its counters at zero, so they are cleared once rather than by a launch before each use.
+"""
+
+import threading
+
+import torch
+from torch import Tensor
+
+_FOR_A_STREAM = 1 << 12
+_FOR_GRAPHS = 1 << 21
+
+_lock = threading.Lock()
+_of_stream: dict[tuple[torch.device, int], Tensor] = {}
+_stocks: list[Tensor] = []  # kept for good: captured graphs point into them
+_unclaimed: dict[torch.device, Tensor] = {}
+
+
+def counters(count: int, device: torch.device) -> Tensor:
+    """At least `count` int32 zeros that no concurrent launch uses."""
+    if device.type == "cuda" and count <= _FOR_A_STREAM:
+        with _lock:
+            if not torch.cuda.is_current_stream_capturing():
+                return _for_stream(device)
+            # Graphs may be replayed side by side on any streams, so each captured launch owns its counters.
+            count += -count % 4  # keeps the next claim aligned
+            if device in _unclaimed and len(_unclaimed[device]) >= count:
+                claimed, _unclaimed[device] = _unclaimed[device][:count], _unclaimed[device][count:]
+                return claimed
+    return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def _for_stream(device: torch.device) -> Tensor:
+    """Launches on one stream take turns, so they share. This also restocks for graphs, which a capture cannot."""
+    if device not in _unclaimed or len(_unclaimed[device]) < _FOR_GRAPHS // 8:
+        _stocks.append(torch.zeros(_FOR_GRAPHS, dtype=torch.int32, device=device))
+        _unclaimed[device] = _stocks[-1]
+    key = device, torch.cuda.current_stream(device).cuda_stream
+    if key not in _of_stream:
+        _of_stream[key] = torch.zeros(_FOR_A_STREAM, dtype=torch.int32, device=device)
+    return _of_stream[key]

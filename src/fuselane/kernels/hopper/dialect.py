@@ -1,0 +1,52 @@
+"""Gluon under one set of names, whatever the Triton version, and host descriptors for the copy engine (TMA)."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fuselane.kernels.toolchain import TRITON
+
+if TRITON >= (3, 8):
+    barrier, async_load, async_store = gl.barrier, tma.async_load, tma.async_store
+else:
+    barrier = gl.barrier if TRITON >= (3, 7) else gl.thread_barrier
+    async_load, async_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+
+_PUBLIC_REINTERPRET = gl.constexpr(TRITON >= (3, 9))
+
+
+@gluon.jit
+def reinterpret(memory: gl.shared_memory_descriptor, shape: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    if _PUBLIC_REINTERPRET:
+        return memory.reinterpret(memory.dtype, shape, layout)
+    else:
+        return memory._reinterpret(memory.dtype, shape, layout)
+
+
+@cache
+def _box_layout(swizzle_bytes: int, element_bytes: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_bytes if swizzle_bytes >= 32 else 0, element_bytes * 8, rank)
+
+
+def describe(
+    tensor: Tensor,
+    box: list[int],
+    shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    *,
+    swizzled: bool = True,
+) -> TensorDescriptor:
+    """A descriptor for copying boxes of `tensor`. Reads past its edges give zeros, and writes there are dropped."""
+    layout = _box_layout(min(box[-1] * tensor.itemsize, 128) if swizzled else 0, tensor.itemsize, len(box))
+    return TensorDescriptor(tensor, list(shape or tensor.shape), list(strides or tensor.stride()), box, layout)
+
+
+def copyable(tensor: Tensor) -> bool:
+    """Whether the copy engine can address `tensor`: rows contiguous, and everything else in steps of 16 bytes."""
+    *outer, inner = tensor.stride()
+    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(step * tensor.itemsize % 16 == 0 for step in outer)

@@ -1,0 +1,25 @@
+"""Linear layers on Hopper: one schedule for a few tokens, and one for more."""
+
+import torch
+from torch import Tensor
+
+from fuselane.kernels.hopper.dialect import copyable
+from fuselane.kernels.hopper.matmul import matmul
+from fuselane.kernels.hopper.matvec import fits, matvec
+from fuselane.kernels.portable.pointwise import normalize
+from fuselane.kernels.problems import Int4Weight, Product
+
+
+def linear_refusals(product: Product) -> list[str]:
+    x, weight = product.x, product.weight
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        return [f"it takes float16 or bfloat16, not {x.dtype}"]
+    if not isinstance(weight, Int4Weight) and not fits(product):
+        return ["cuBLAS is faster on 16-bit weights for this many tokens"]
+    if not all(map(copyable, (x, weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,))):
+        return ["it takes rows that start on 16-byte boundaries"]
+    return []
+
+
+def linear(product: Product) -> Tensor:
+    return matvec(product) if fits(product) else matmul(normalize(product.x, product.norm), product)

@@ -1,0 +1,31 @@
+"""Finding the last of several programs to finish, which then combines their results with no second launch."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Count this program in. The last one sees what the others stored, and leaves the counter at zero."""
+    tl.debug_barrier()  # one thread counts for all
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def sum_splits(y: tl.tensor, place: tl.tensor, scratch: tuple, SPLITS: tl.constexpr) -> tuple:
+    """Add up `y` over SPLITS consecutive programs, in a fixed order. Returns whether this one holds the sum, and it.
+
+    `place` numbers the elements of `y`.
+    """
+    partials, arrivals = scratch
+    tile = tl.program_id(0) // SPLITS
+    tl.store(partials + tl.program_id(0) * y.numel + place, y)
+    last = is_last(arrivals + tile, SPLITS)
+    if last:
+        partials += tile * SPLITS * y.numel
+        y = tl.load(partials + place, cache_modifier=".cg")  # past L1, since other processors wrote them
+        for split in tl.static_range(1, SPLITS):
+            y += tl.load(partials + split * y.numel + place, cache_modifier=".cg")
+    return last, y

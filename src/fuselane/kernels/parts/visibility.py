@@ -1,0 +1,44 @@
+"""Which keys a query sees, and so which blocks of keys a tile may skip or take unmasked."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+UNBOUNDED = 1 << 30  # also the limit on lengths, so that a position plus a window fits int32
+
+
+class Window(NamedTuple):
+    """Query i sees keys i + behind to i + ahead, among the sequence's `keys`. `behind` may be None."""
+
+    behind: tl.tensor
+    ahead: tl.tensor
+    keys: tl.tensor
+
+
+@triton.jit
+def window_of(queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.tensor) -> Window:
+    """Aligns the last query with the last key."""
+    behind = -queries if left is None else keys - queries - left
+    return Window(behind, keys - queries + right, keys)
+
+
+@triton.jit
+def key_blocks(window: Window, first_query: tl.tensor, last_query: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """Bounds start <= clear_start <= clear_end <= end: some query sees the outer range, all see the inner whole."""
+    end = tl.cdiv(tl.maximum(tl.minimum(last_query + window.ahead + 1, window.keys), 0), BLOCK)
+    start = tl.minimum(tl.maximum(first_query + window.behind, 0) // BLOCK, end)
+    clear_start = tl.minimum(tl.cdiv(tl.maximum(last_query + window.behind, 0), BLOCK), end)
+    clear_end = tl.maximum(tl.minimum(first_query + window.ahead + 1, window.keys) // BLOCK, clear_start)
+    return start, clear_start, clear_end, end
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, window: Window, query: tl.tensor, first_key: tl.tensor, column: tl.tensor, SLIDES: tl.constexpr
+) -> tl.tensor:
+    """Mask scores [rows, columns]. Bounds move rather than `column`, which thus folds into immediates."""
+    seen = column[None, :] <= (tl.minimum(query + window.ahead, window.keys - 1) - first_key)[:, None]
+    if SLIDES:
+        seen &= column[None, :] >= (query + window.behind - first_key)[:, None]
+    return tl.where(seen, scores, float("-inf"))

@@ -1,0 +1,113 @@
+"""The steps of a layer that work a token at a time: RMSNorm, the SiLU gate, and RoPE with the cache write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fuselane.kernels.parts.products import deliver, destination, gate, inverse_rms
+from fuselane.kernels.problems import Norm, Rotation
+from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    out, block = x.new_empty(x.shape), triton.next_power_of_2(x.shape[1])
+    launch(_normalize, x.shape[0], x.device, x, *norm, out, x.shape[1], block, num_warps=min(max(block // 512, 1), 16))
+    return out
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    admit_next_kernel()
+    column = tl.arange(0, BLOCK)[None, :]
+    gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
+    await_inputs()
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    row = tl.load(x + at, column < WIDTH, 0).to(tl.float32)
+    tl.store(out + at, row * inverse_rms(row * row, WIDTH, eps) * gain, column < WIDTH)
+
+
+def apply_gate(y: Tensor, residual: Tensor | None) -> Tensor:
+    out = y.new_empty(y.shape[0], y.shape[1] // 2)
+    launch(_apply_gate, y.shape[0] * -(-out.shape[1] // 1024), y.device, y, residual, out, out.shape[1], 1024)
+    return out
+
+
+@triton.jit
+def _apply_gate(y: tl.tensor, residual: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    admit_next_kernel()
+    await_inputs()
+    token, first = tl.program_id(0) // tl.cdiv(WIDTH, BLOCK), tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK
+    column = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+    pairs = tl.load(y + token.to(tl.int64) * (2 * WIDTH) + column, column < 2 * WIDTH, 0)
+    deliver(gate(pairs), destination(out, residual, token + tl.arange(0, 1), first + tl.arange(0, BLOCK), token + 1, WIDTH))
+
+
+def rotate(rotation: Rotation) -> Tensor:
+    qkv, q_norm, k_norm = rotation.qkv, rotation.q_norm, rotation.k_norm
+    tokens, all_heads, dim = qkv.shape
+    kv_heads = rotation.k_pages.shape[2]
+    q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
+    norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else None
+    half = triton.next_power_of_2(dim // 2)
+    block = max(1024 // half, 1)
+    tensors = qkv, rotation.turns, rotation.slots, q, rotation.k_pages, rotation.v_pages, norms
+    launch(_rotate, tokens * -(-all_heads // block), qkv.device, *tensors, q.shape[1], kv_heads, dim, block, half)
+    return q
+
+
+@triton.jit
+def _rotate(
+    qkv: tl.tensor,
+    turns: tl.tensor,
+    slots: tl.tensor,
+    q: tl.tensor,
+    k_pages: tl.tensor,
+    v_pages: tl.tensor,
+    norms: tuple,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """A program takes BLOCK of one token's heads, be they queries, keys or values, as halves a and b."""
+    admit_next_kernel()
+    await_inputs()
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    token = (tl.program_id(0) // tl.cdiv(ALL_HEADS, BLOCK)).to(tl.int64)
+    head = tl.program_id(0) % tl.cdiv(ALL_HEADS, BLOCK) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = tl.arange(0, HALF)[None, :]
+    inside = column < DIM // 2
+    is_query, is_value, real = head < HEADS, head >= HEADS + KV_HEADS, (head < ALL_HEADS) & inside
+
+    slot = tl.load(slots + token).to(tl.int64)
+    cos, sin = _halves(turns + token * DIM + column, inside, DIM)
+    raw_a, raw_b = _halves(qkv + (token * ALL_HEADS + head) * DIM + column, real, DIM)
+    a, b = raw_a, raw_b
+    if norms is not None:
+        q_a, q_b = _halves(norms[0] + column, inside, DIM)
+        k_a, k_b = _halves(norms[1] + column, inside, DIM)
+        factor = inverse_rms(a * a + b * b, DIM, norms[2])
+        a, b = a * factor * tl.where(is_query, q_a, k_a), b * factor * tl.where(is_query, q_b, k_b)
+    a, b = tl.where(is_value, raw_a, a * cos - b * sin), tl.where(is_value, raw_b, b * cos + a * sin)
+
+    in_q = (token * HEADS + head) * DIM + column
+    in_cache = (slot * KV_HEADS + head - HEADS) * DIM + column
+    _store_halves(q + in_q, a, b, real & is_query, DIM)
+    _store_halves(k_pages + in_cache, a, b, real & ~is_query & ~is_value & (slot >= 0), DIM)
+    _store_halves(v_pages + in_cache - KV_HEADS * DIM, a, b, real & is_value & (slot >= 0), DIM)
+
+
+@triton.jit
+def _halves(first: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> tuple:
+    return tl.load(first, mask, 0).to(tl.float32), tl.load(first + DIM // 2, mask, 0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(first: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> None:
+    tl.store(first, a, mask)
+    tl.store(first + DIM // 2, b, mask)

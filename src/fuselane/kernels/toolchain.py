@@ -1,0 +1,142 @@
+"""Launching kernels: what a GPU offers, what differs between Triton versions, and compiling with no GPU."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Gluon is experimental, and a barrier misplaced by a new compiler gives wrong numbers rather than an error.
+PROVEN_ON_HOPPER = {(3, 6)}
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    target: GPUTarget
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.target.backend == "cuda" and self.target.arch >= 90 and not INTERPRETED
+
+
+H100 = Gpu(GPUTarget("cuda", 90, 32), processors=132, shared_bytes=227 * 1024)
+
+
+class _AbsentDriver:
+    """All that compiling asks of a driver, and a list of what was compiled."""
+
+    def __init__(self, gpu: Gpu):
+        self.gpu = gpu
+        self.compiled: list[Any] = []
+
+    def get_current_target(self) -> GPUTarget:
+        return self.gpu.target
+
+    def get_current_device(self) -> GPUTarget:
+        return self.gpu.target  # keys Triton's in-memory caches
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+_absent: _AbsentDriver | None = None
+
+
+@contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Within this block, launches on CPU tensors only compile, for `gpu`, and the kernels gather in the list."""
+    global _absent
+    _absent = _AbsentDriver(gpu)
+    triton.runtime.driver.set_active(_absent)
+    try:
+        yield _absent.compiled
+    finally:
+        _absent = None
+        triton.runtime.driver.set_active(None)  # the next use picks the default again
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    return _absent.gpu if _absent else _query(device)
+
+
+@cache
+def _query(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        return H100
+    with torch.cuda.device(device):
+        driver = triton.runtime.driver.active
+        limits = driver.utils.get_device_properties(driver.get_current_device())
+        return Gpu(driver.get_current_target(), limits["multiprocessor_count"], limits["max_shared_mem"])
+
+
+def refusals(backend: str, device: torch.device) -> list[str]:
+    """Why `backend` cannot run on `device` at all."""
+    if INTERPRETED:
+        return [] if backend == "portable" else ["Triton's interpreter does not run Gluon"]
+    if device.type != "cuda":
+        return [f"it needs a CUDA or ROCm device, not {device.type}"]
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return ["Triton's launcher needs a C compiler: install gcc, or set CC"]
+    major, minor = torch.cuda.get_device_capability(device)
+    if backend == "portable":
+        return [] if torch.version.hip or major >= 8 else [f"it needs sm80 or later, not sm{major}{minor}"]
+    if torch.version.hip or major != 9:
+        return [f"it needs a Hopper GPU, not {torch.cuda.get_device_name(device)}"]
+    if TRITON not in PROVEN_ON_HOPPER:
+        return [f"its tests have not been run on a GPU with Triton {triton.__version__}"]
+    return []
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+    """Run `kernel` on `device`'s current stream. It may start early, so it must call `await_inputs`.
+
+    Grids have one axis because the other two stop at 65,535.
+    """
+    if gpu_of(device).overlaps_launches:
+        options["launch_pdl"] = True
+    if _absent:
+        _absent.compiled.append(kernel.warmup(*args, grid=(programs,), **options))
+    elif INTERPRETED or device.index == torch.cuda.current_device():
+        kernel[programs,](*args, **options)
+    else:
+        with torch.cuda.device(device):
+            kernel[programs,](*args, **options)
+
+
+@triton.constexpr_function
+def on_nvidia_sm90() -> bool:
+    """Whether the kernel being compiled may use the PTX of sm90 and later."""
+    return not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0)
+
+
+@triton.jit
+def admit_next_kernel() -> None:
+    """Let the stream's next kernel start as soon as it fits, so that its launch and weights overlap this one."""
+    if on_nvidia_sm90():
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait for the kernel before this one. Until then a kernel may read weights, and touch nothing else."""
+    if on_nvidia_sm90():
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
+    """An fp32 product with no TF32 rounding."""
+    if INTERPRETED:  # which would multiply bf16's raw bits
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
