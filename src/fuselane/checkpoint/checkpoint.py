@@ -1,0 +1,90 @@
+"""A model that is described but not yet loaded."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fuselane.checkpoint.config import DTYPES, end_tokens, parse_config, stored_dtype
+from fuselane.checkpoint.folder import Folder, as_path, read_json
+from fuselane.checkpoint.formats import weight_format
+from fuselane.checkpoint.layout import assemble, projections, tensor_shapes
+from fuselane.checkpoint.presets import PRESETS
+from fuselane.checkpoint.stored import StoredWeights, float_dtype, read_headers
+from fuselane.checkpoint.tokenizer import Tokenizer
+from fuselane.errors import ArgumentError, ArgumentTypeError, NotFoundError, OutOfMemoryError
+from fuselane.model.config import ModelConfig
+from fuselane.model.llama import Llama
+from fuselane.ops.device import free_memory
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """Opening one reads only small files; `load` reads or draws the weights."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer | None
+    end_tokens: frozenset[int]
+    dtype: torch.dtype  # as stored
+    folder: Folder | None = None  # None has random weights
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        """From a folder, or else a name on the hub."""
+        folder = Folder.find(model)
+        fields = read_json(folder.path / "config.json")
+        config, tokenizer = parse_config(fields), Tokenizer.open(folder)
+        ends = end_tokens(fields, folder.settings("generation_config.json"))
+        if tokenizer is not None and tokenizer.end_token is not None:
+            ends |= {tokenizer.end_token}
+        dtype = stored_dtype(fields) or float_dtype(read_headers(folder.weight_files(), config))
+        return cls(config, tokenizer, ends, dtype, folder)
+
+    @classmethod
+    def random(cls, model: str | os.PathLike[str] | Mapping[str, Any]) -> "Checkpoint":
+        """From a preset's name, or a config.json: its path, its folder or its content."""
+        fields = model if isinstance(model, Mapping) else _preset_or_file(model)
+        return cls(parse_config(fields), None, end_tokens(fields, {}), stored_dtype(fields) or torch.bfloat16)
+
+    def weight_bytes(self, weights: str | None, dtype: torch.dtype) -> int:
+        """What the loaded weights will occupy."""
+        config, matrix_bytes = self.config, weight_format(weights).matrix_bytes
+        matrices = [(p.outputs, p.inputs) for p in projections(config, 0).values()] * config.layers
+        others = sum(map(math.prod, tensor_shapes(config).values())) - sum(map(math.prod, matrices))
+        return others * dtype.itemsize + sum(matrix_bytes(*shape, config, dtype) for shape in matrices)
+
+    def load(self, weights: str | None, dtype: torch.dtype, device: torch.device | str, max_context: int) -> Llama:
+        """The model on `device`. Files and memory are checked before anything large is allocated."""
+        chosen, device = weight_format(weights), torch.device(device)
+        if dtype not in DTYPES.values():
+            raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        if type(max_context) is not int or not 1 <= max_context <= self.config.max_context:
+            raise ArgumentError(f"max_context must be from 1 to {self.config.max_context}, not {max_context!r}")
+        config = replace(self.config, max_context=max_context)
+
+        needed, free = self.weight_bytes(weights, dtype), free_memory(device)
+        if needed > free:
+            smaller = f"; weights='int4' needs {self.weight_bytes('int4', dtype) / 1e9:,.2f} GB" * (weights is None)
+            raise OutOfMemoryError(
+                f"the weights need {needed / 1e9:,.2f} GB, but {device} has {free / 1e9:,.2f} GB free{smaller}"
+            )
+        try:
+            if self.folder is None:
+                return assemble(config, chosen.random(config, dtype, device))
+            source = StoredWeights(read_headers(self.folder.weight_files(), config), config, dtype, device)
+            return assemble(config, source, lambda layer: chosen.convert(layer, config))
+        except torch.OutOfMemoryError:
+            pass  # raised outside this block, or the error would keep the half-built model alive
+        raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")
+
+
+def _preset_or_file(model: str | os.PathLike[str]) -> Mapping[str, Any]:
+    path = as_path(model)
+    if isinstance(model, str) and model in PRESETS:
+        return PRESETS[model]
+    if not model or not os.path.exists(path):
+        raise NotFoundError(f"model {str(model)!r} is neither a config.json nor a preset: {', '.join(PRESETS)}")
+    return read_json(path / "config.json" if path.is_dir() else path)

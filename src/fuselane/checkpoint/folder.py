@@ -1,0 +1,105 @@
+"""A checkpoint's files, on disk or on the hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fuselane.errors import ArgumentTypeError, CheckpointError, NotFoundError
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """Holds every small file. A hub model's weights arrive on request, from the same commit."""
+
+    path: Path
+    repository: str | None = None
+
+    @classmethod
+    def find(cls, model: str | os.PathLike[str]) -> "Folder":
+        path = as_path(model)
+        if model and os.path.isdir(path):
+            return cls(path)
+        if os.path.isfile(path):
+            raise NotFoundError(f"model {str(model)!r} is a file; give the folder with config.json and safetensors")
+        if not isinstance(model, str) or model.startswith((".", "/", "~")):
+            raise NotFoundError(f"model {str(model)!r} is not a folder")
+
+        from huggingface_hub import snapshot_download
+
+        with _hub_errors(f"model {model!r} is not a folder, and the hub did not supply it"):
+            return cls(Path(snapshot_download(model, allow_patterns=_SMALL_FILES)), model)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """An optional JSON file's content."""
+        return read_json(self.path / name) if os.path.lexists(self.path / name) else {}
+
+    def weight_files(self) -> list[Path]:
+        names = [WEIGHTS] if (self.path / WEIGHTS).exists() or not (self.path / INDEX).exists() else self._shards()
+        return [self._fetch(name) for name in names]
+
+    def _shards(self) -> list[str]:
+        homes = self.settings(INDEX).get("weight_map")
+        if not (isinstance(homes, dict) and homes and all(isinstance(name, str) for name in homes.values())):
+            raise CheckpointError(f"{self.path / INDEX} has no weight_map from tensor names to file names")
+        names = sorted(set(homes.values()))
+        for name in names:
+            # Judged by name, not by where links lead: the hub's cache is made of links out of the folder.
+            if Path(name).anchor or ".." in Path(name).parts or not name.endswith(".safetensors"):
+                raise CheckpointError(f"{self.path / INDEX} names {name!r}, which is no safetensors file in its folder")
+        return names
+
+    def _fetch(self, name: str) -> Path:
+        advice = "; only safetensors are read, as other formats can run code" if name == WEIGHTS else ""
+        if self.repository is not None:
+            from huggingface_hub import hf_hub_download
+
+            with _hub_errors(f"the hub did not supply {name} of {self.repository!r}{advice}"):
+                return Path(hf_hub_download(self.repository, name, revision=self.path.name))
+        if not (self.path / name).is_file():
+            raise NotFoundError(f"{self.path / name} is missing{advice}")
+        return self.path / name
+
+
+def as_path(model: str | os.PathLike[str]) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        raise ArgumentTypeError(f"model must be a name or a path, not {type(model).__name__}")
+    return Path(os.path.expanduser(model))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise NotFoundError(f"{path} is missing") from None
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"{path} cannot be read as UTF-8 text: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+@contextmanager
+def _hub_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client lets its HTTP library's errors through, and they share no base
+        raise NotFoundError(f"{failure}: {' '.join(str(error).split())}") from error

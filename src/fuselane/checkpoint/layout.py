@@ -1,0 +1,103 @@
+"""Which stored tensors make up which part of the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from fuselane.kernels.problems import Norm, Weight
+from fuselane.model.config import ModelConfig
+from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.progress import progress
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """The stored modules that fuse into one Linear."""
+
+    modules: dict[str, int]  # name: rows
+    inputs: int
+    bias: bool
+    norm: str | None = None
+    gated: bool = False  # the modules' rows alternate, instead of following each other
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.modules.values())
+
+
+class Source(Protocol):
+    """Supplies a model's parts, on its device and in its dtype."""
+
+    def gain(self, name: str, size: int) -> Tensor: ...
+
+    def weight(self, projection: Projection) -> Weight: ...
+
+    def bias(self, projection: Projection) -> Tensor: ...
+
+    def embedding_and_head(self) -> tuple[Tensor, Tensor]: ...
+
+
+def projections(config: ModelConfig, layer: int) -> dict[str, Projection]:
+    """A layer's projections, by their names in Layer."""
+    hidden, mlp_size = config.hidden_size, config.mlp_size
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    at = f"model.layers.{layer}"
+    qkv = {f"{at}.self_attn.q_proj": queries, f"{at}.self_attn.k_proj": keys, f"{at}.self_attn.v_proj": keys}
+    gate_up = {f"{at}.mlp.gate_proj": mlp_size, f"{at}.mlp.up_proj": mlp_size}
+    return {
+        "qkv": Projection(qkv, hidden, config.qkv_bias, f"{at}.input_layernorm.weight"),
+        "output": Projection({f"{at}.self_attn.o_proj": hidden}, queries, config.output_bias),
+        "gate_up": Projection(gate_up, hidden, config.mlp_bias, f"{at}.post_attention_layernorm.weight", gated=True),
+        "down": Projection({f"{at}.mlp.down_proj": hidden}, mlp_size, config.mlp_bias),
+    }
+
+
+def _head_norms(config: ModelConfig, layer: int) -> dict[str, str]:
+    return {name: f"model.layers.{layer}.self_attn.{name}.weight" for name in ("q_norm", "k_norm") if config.qk_norm}
+
+
+def tensor_shapes(config: ModelConfig) -> Shapes:
+    """Every tensor that a checkpoint must hold. A tied one may hold HEAD as well."""
+    shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
+    if not config.tied_embeddings:
+        shapes[HEAD] = shapes[EMBEDDING]
+    for layer in range(config.layers):
+        shapes |= dict.fromkeys(_head_norms(config, layer).values(), (config.head_dim,))
+        for projection in projections(config, layer).values():
+            if projection.norm:
+                shapes[projection.norm] = (projection.inputs,)
+            for module, rows in projection.modules.items():
+                shapes[f"{module}.weight"] = (rows, projection.inputs)
+                if projection.bias:
+                    shapes[f"{module}.bias"] = (rows,)
+    return shapes
+
+
+def assemble(config: ModelConfig, source: Source, convert: Callable[[Layer], Layer] = lambda layer: layer) -> Llama:
+    """Build the model, converting each layer before the next is read."""
+
+    def norm(name: str, size: int) -> Norm:
+        return Norm(source.gain(name, size), config.norm_eps)
+
+    def linear(projection: Projection) -> Linear:
+        bias = source.bias(projection) if projection.bias else None
+        before = norm(projection.norm, projection.inputs) if projection.norm else None
+        return Linear(source.weight(projection), bias, before, projection.gated)
+
+    def layer(index: int) -> Layer:
+        linears = {name: linear(projection) for name, projection in projections(config, index).items()}
+        norms = {name: norm(stored, config.head_dim) for name, stored in _head_norms(config, index).items()}
+        return Layer(**linears, window=config.windows[index], **norms)
+
+    layers = []
+    with progress("Loading", config.layers) as advance:
+        for index in range(config.layers):
+            layers.append(convert(layer(index)))
+            advance(1)
+    embedding, head = source.embedding_and_head()
+    return Llama(config, embedding, layers, Linear(head, norm=norm(FINAL_NORM, config.hidden_size)))

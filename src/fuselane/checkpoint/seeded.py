@@ -1,0 +1,56 @@
+"""Seeded random weights, drawn on the device, for timing a model without having it."""
+
+import torch
+from torch import Tensor
+
+from fuselane.checkpoint.layout import Projection
+from fuselane.kernels.problems import Int4Weight, Weight
+from fuselane.model import int4
+from fuselane.model.config import ModelConfig
+
+
+class RandomWeights:
+    """A Source whose activations stay of order 1 at any depth."""
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device):
+        self.config, self.dtype, self.device = config, dtype, device
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def gain(self, name: str, size: int) -> Tensor:
+        return self._uniform((size,), 0.1, mean=1.0)
+
+    def weight(self, projection: Projection) -> Weight:
+        return self._uniform((projection.outputs, projection.inputs), self._deviation(projection))
+
+    def bias(self, projection: Projection) -> Tensor:
+        return self._uniform((projection.outputs,), 0.1)
+
+    def embedding_and_head(self) -> tuple[Tensor, Tensor]:
+        shape, deviation = (self.config.vocab_size, self.config.hidden_size), self.config.hidden_size**-0.5
+        head = self._uniform(shape, deviation)
+        return head if self.config.tied_embeddings else self._uniform(shape, 1.0), head
+
+    def _deviation(self, projection: Projection) -> float:
+        """After a norm, outputs have a variance of 1. Those added to the residual stream share a variance of 1."""
+        return (projection.inputs * (1 if projection.norm else 2 * self.config.layers)) ** -0.5
+
+    def _uniform(self, shape: tuple[int, ...], deviation: float, mean: float = 0.0) -> Tensor:
+        reach = deviation * 3**0.5
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return values.uniform_(mean - reach, mean + reach, generator=self.generator)
+
+
+class RandomInt4Weights(RandomWeights):
+    """Draws packed words directly: no float matrix ever exists."""
+
+    def weight(self, projection: Projection) -> Weight:
+        size = int4.group_size(self.config)
+        groups = -(-projection.inputs // size), projection.outputs
+        words = self._integers((projection.outputs, groups[0] * size // 8), -(1 << 31), 1 << 31)
+        zeros = self._integers(groups, 6, 10)  # centred on the codes' mean, 7.5
+        step = self._deviation(projection) / 22.5**0.5  # code - zero has a variance of 21.25 + 1.25
+        scales = self._uniform(groups, step / 8, mean=step)
+        return Int4Weight(words, torch.stack([scales, zeros.to(self.dtype)], -1), projection.inputs)
+
+    def _integers(self, shape: tuple[int, ...], low: int, high: int) -> Tensor:
+        return torch.randint(low, high, shape, dtype=torch.int32, device=self.device, generator=self.generator)

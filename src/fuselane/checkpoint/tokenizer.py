@@ -1,0 +1,162 @@
+"""Text to token ids and back, on the tokenizers library. Only chat templates need transformers."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import tokenizers
+
+from fuselane.checkpoint.folder import Folder, read_text
+from fuselane.errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what part of a character decodes to
+
+
+class Tokenizer:
+    def __init__(self, core: tokenizers.Tokenizer, names: Mapping[str, str], chat_template: str | None = None):
+        """`names` gives the text of bos_token, eos_token and the like."""
+        core.no_padding()  # either may have been left on by whoever saved it
+        core.no_truncation()
+        self._core, self._names, self._chat_template = core, names, chat_template
+        self._special = {token for token, added in core.get_added_tokens_decoder().items() if added.special}
+        # What the tokenizer puts before a text is kept. What it puts after is not: a prompt is to be continued.
+        sample = core.encode("a")
+        self._start = sample.ids[: sum(takewhile(bool, sample.special_tokens_mask))]
+        self._word = next(([token] for token in range(core.get_vocab_size()) if core.decode([token]).isalnum()), [])
+        self.end_token = self._named("eos_token")
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Tokenizer | None":
+        if (core := _read_core(folder)) is None:
+            return None
+        settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
+        tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+        names = {name: text for name, text in tokens.items() if name.endswith("_token") and isinstance(text, str)}
+        file = folder.path / "chat_template.jinja"
+        template = read_text(file) if file.exists() else settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((named.get("template") for named in template if named.get("name") == "default"), None)
+        return cls(core, names, template)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text after the model's BOS, if it has one and the text does not bring its own."""
+        return [ids if ids[: len(self._start)] == self._start else self._start + ids for ids in self._split(texts)]
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """A conversation, up to where the assistant's next turn begins. The template supplies any BOS."""
+        if not self._chat_template:
+            raise UnsupportedError(
+                "this model has no chat template; give it plain prompts, or use its instruct version"
+            )
+        if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
+            example = [{"role": "user", "content": "Hello"}]
+            raise ArgumentError(f"a conversation is a list of messages such as {example}, not {messages!r:.200}")
+
+        from jinja2 import TemplateError, TemplateSyntaxError
+        from transformers.utils.chat_template_utils import render_jinja_template  # sandboxed
+
+        try:
+            texts, _ = render_jinja_template(
+                [list(messages)], chat_template=self._chat_template, add_generation_prompt=True, **self._names
+            )
+        except TemplateSyntaxError as error:
+            raise CheckpointError(f"the model's chat template is broken at line {error.lineno}: {error}") from error
+        except (TemplateError, TypeError) as error:
+            raise ArgumentError(f"the model's chat template refused the conversation: {error}") from error
+        return self._split(texts)[0]
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The tokens of the joined text, in two parts.
+
+        Spaces that end the context, and a token that spans the join, go to the continuation.
+        Where that leaves no context, BOS or else EOS stands for it.
+        """
+        _check_texts([context, continuation])
+        alone, joined = self.encode_batch([context.rstrip(), context + continuation])
+        shared = len(os.path.commonprefix([alone, joined])) if continuation else len(joined)
+        stand_ins = [token for token in (self._named("bos_token"), self.end_token) if token is not None]
+        return joined[:shared] or stand_ins[:1], joined[shared:]
+
+    def decoder(self, prompt_ids: Sequence[int]) -> "Decoder":
+        """For the tokens that follow a prompt."""
+        # SentencePiece drops the space that opens a text. Behind a word, any word, it keeps it.
+        lead = [] if self._special.issuperset(prompt_ids) else self._word
+        skipped = len(self._core.decode(lead))
+        return Decoder(
+            lambda ids: self._core.decode(lead + ids)[skipped:],
+            lambda token: token in self._special or self._core.id_to_token(token) is None,
+        )
+
+    def _split(self, texts: Sequence[str]) -> list[list[int]]:
+        _check_texts(texts)
+        return [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def _named(self, name: str) -> int | None:
+        return self._core.token_to_id(self._names[name]) if name in self._names else None
+
+
+class Decoder:
+    """Turns tokens into text as they come, holding back part of a character. Special tokens give no text."""
+
+    def __init__(self, decode: Callable[[list[int]], str], silent: Callable[[int], bool]):
+        self._decode, self._silent = decode, silent
+        self._held: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        if self._silent(token_id):
+            return ""
+        self._held.append(token_id)
+        text = self._decode(self._held)
+        if not text.endswith(_UNFINISHED):
+            self._held = []
+            return text
+        if len(self._held) > 8:  # probably not UTF-8 at all: only the last three bytes can still begin a character
+            settled, last = self._decode(self._held[:-3]), self._held[-3:]
+            if settled + self._decode(last) == text:
+                self._held = last
+                return settled
+        return ""
+
+    def flush(self) -> str:
+        """Whatever is still held back."""
+        held, self._held = self._held, []
+        return self._decode(held)
+
+
+def _read_core(folder: Folder) -> tokenizers.Tokenizer | None:
+    file = folder.path / "tokenizer.json"
+    if os.path.lexists(file):
+        text = read_text(file)
+        try:
+            return tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{file} is not a valid tokenizer: {error}") from error
+    if not any((folder.path / name).exists() for name in ("tokenizer.model", "vocab.json")):
+        return None
+
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False).backend_tokenizer
+    except Exception as error:
+        raise CheckpointError(f"{file} is missing, and the older files did not convert: {error}") from error
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        return False
+    return isinstance(message.get("content"), str) or "tool_calls" in message
+
+
+def _check_texts(texts: Sequence[str]) -> None:
+    for text in texts:
+        if not isinstance(text, str):
+            raise ArgumentTypeError(f"text must be a str, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"text must be valid Unicode, but character {error.start} is a surrogate") from None
