@@ -1,0 +1,96 @@
+"""The loop: schedule a step, run it, record the one before."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+
+import numpy as np
+from torch import Tensor
+
+from fuselane.engine.limits import Limits
+from fuselane.engine.runner import Runner
+from fuselane.engine.scheduler import Scheduler, Step
+from fuselane.engine.sequence import Sequence
+
+
+class Engine:
+    """Calls share one scheduler, and whichever call holds the lock takes a step for them all.
+
+    An interrupt can land anywhere, so nothing is repaired. The scheduler is trusted only after work that ran to its
+    end. Otherwise the next caller starts a new one, with every page free, from the tokens of the open calls.
+    """
+
+    def __init__(self, runner: Runner, limits: Limits):
+        self.runner, self.limits = runner, limits
+        self._lock = threading.Lock()
+        self._calls: dict[object, list[Sequence]] = {}
+        self._scheduler: Scheduler | None = None
+        self._in_flight: tuple[Step, Callable[[], list[int]]] | None = None
+
+    def generate(self, sequences: list[Sequence]) -> Generator[list[Sequence], None, None]:
+        """Run sequences until they are done, yielding after each step those that gained tokens.
+
+        The lock is free while this is suspended, and closing it takes no lock, so it can be dropped at any time.
+        """
+        call, open_ones, news = object(), deque(sequences), list[Sequence]()
+        for sequence in sequences:
+            sequence.news = news
+        try:
+            with self._lock:
+                scheduler = self._take_scheduler()
+                self._calls[call] = sequences
+                scheduler.add(sequences)
+                self._scheduler = scheduler
+            while open_ones or news:
+                with self._lock:
+                    if not news:
+                        self._step()
+                    latest = news.copy()
+                    news.clear()
+                yield latest
+                while open_ones and open_ones[0].done:
+                    open_ones.popleft()
+        finally:
+            self._calls.pop(call, None)
+            for sequence in open_ones:
+                sequence.done = True
+
+    def read_logits(self, texts: list[list[int]], firsts: list[int], read: Callable[[slice, Tensor], None]) -> None:
+        """Pass `read` the logits of each text from its `first` position on, some rows at a time.
+
+        Rows are numbered through all the texts in order, and the slice says which of them a tensor holds.
+        """
+        first_of = {Sequence(text, len(text) + 1): first for text, first in zip(texts, firsts, strict=True)}
+        with self._lock:
+            self._scheduler = None  # this takes the whole cache
+            scheduler, done = Scheduler(self.limits), 0
+            scheduler.add(first_of)
+            while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
+                first = np.repeat([first_of[sequence] for sequence in step.sequences], np.diff(step.cu_seqlens))
+                for logits in self.runner.logits(step, np.flatnonzero(step.positions >= first).astype(np.int32)):
+                    read(slice(done, done + len(logits)), logits)
+                    done += len(logits)
+
+    def _step(self) -> None:
+        scheduler = self._take_scheduler()
+        step = scheduler.schedule()
+        launched = None if step is None else (step, self.runner.launch(step))
+        if self.runner.asynchronous:  # the device works on this step while the host deals with the last
+            launched, self._in_flight = self._in_flight, launched
+        if launched is not None:
+            step, tokens = launched
+            step.record(tokens())
+        self._scheduler = scheduler
+
+    def _take_scheduler(self) -> Scheduler:
+        """The caller puts it back once it has finished with it."""
+        scheduler, self._scheduler = self._scheduler, None
+        if scheduler is None:
+            self.runner.wait()
+            scheduler, self._in_flight = Scheduler(self.limits), None
+            for sequences in list(self._calls.values()):
+                for sequence in sequences:
+                    if sequence.complete:
+                        sequence.done = True
+                scheduler.add(sequences)
+        return scheduler

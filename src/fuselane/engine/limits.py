@@ -1,0 +1,16 @@
+"""How much an engine holds at once."""
+
+from dataclasses import dataclass
+
+MOST_SEQUENCES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_context: int  # tokens of one sequence, prompt and completion together; at most cache_tokens
+    cache_tokens: int  # tokens of all running sequences
+    page_size: int
+    step_tokens: int  # tokens of one forward pass; a longer prompt takes several
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)

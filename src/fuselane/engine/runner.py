@@ -1,0 +1,127 @@
+"""Running a step: what the engine asks of a runtime, and PyTorch's answer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuselane.engine import sampling
+from fuselane.engine.exchange import Arrays, Exchange
+from fuselane.engine.graphs import Graphs, Work, bucket
+from fuselane.engine.limits import MOST_SEQUENCES, Limits
+from fuselane.engine.scheduler import Step
+from fuselane.model.batch import Batch, KVCache
+from fuselane.model.llama import Llama
+from fuselane.ops.attention import explain
+
+_LOGITS_AT_ONCE = 1 << 25
+_PADDING = {"slots": -1, "temperature": 1}  # every other array pads with 0
+
+
+class Runner(Protocol):
+    device: torch.device
+    vocab_size: int
+    asynchronous: bool  # whether `launch` returns early. Only then does a step hold tokens that the host has not seen.
+
+    def launch(self, step: Step) -> Callable[[], list[int]]:
+        """Start a step. The function returned waits for the next token of each row."""
+
+    def logits(self, step: Step, wanted: np.ndarray) -> Iterator[Tensor]:
+        """Run a step, and give the logits of the `wanted` tokens, a bounded number of rows at a time."""
+
+    def wait(self) -> None:
+        """Return once everything that was started has ended."""
+
+
+class TorchRunner:
+    def __init__(self, model: Llama, limits: Limits):
+        self.model, self.device, self.vocab_size = model, model.device, model.config.vocab_size
+        self.asynchronous = self.device.type == "cuda"
+        pages, width = limits.pages_for(limits.cache_tokens), limits.pages_for(limits.max_context)
+        self.cache = KVCache(model.config, pages, limits.page_size, model.dtype, self.device)
+        # Five arrays have an entry a token. Those with an entry a sequence take under 16 words, alignment included.
+        self._exchange = Exchange(5 * limits.step_tokens + MOST_SEQUENCES * (16 + width), self.device)
+        self._graph_table = torch.zeros(MOST_SEQUENCES, width, dtype=torch.int32, device=self.device)
+        self._in_graph_table: np.ndarray | None = None
+        self.graphs = Graphs(self.device) if self._has_kernels() else None
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], list[int]]:
+        inputs, controls = _inputs(step), sampling.controls(step)
+        if step.decoding and self.graphs is not None:
+            self._replay(self.graphs, inputs | controls, step.page_table)
+        else:
+            inputs["page_table"] = step.page_table
+            if not step.decoding:
+                inputs |= {"cu_seqlens_q": step.cu_seqlens, "wanted": step.cu_seqlens[1:] - 1}
+            self._choose(**self._send(inputs | controls))
+        return self._exchange.fetch(step.answered)
+
+    @torch.inference_mode()
+    def logits(self, step: Step, wanted: np.ndarray) -> Iterator[Tensor]:
+        self.wait()  # nothing is fetched, so nothing else tells when a mirror is free again
+        extra = {"page_table": step.page_table, "cu_seqlens_q": step.cu_seqlens}
+        extra["wanted"] = wanted if len(wanted) else np.zeros(1, np.int32)  # the kernels take no empty batch
+        hidden = self._hidden(**self._send(_inputs(step) | extra))
+        rows = max(_LOGITS_AT_ONCE // self.vocab_size, 1)
+        for start in range(0, len(wanted), rows):
+            yield self._head(hidden[start : start + rows])
+
+    def wait(self) -> None:
+        self._exchange.wait()
+
+    def _send(self, arrays: Arrays) -> dict[str, Tensor]:
+        self._exchange.send(arrays)
+        return self._exchange.tensors(arrays)
+
+    def _replay(self, graphs: Graphs, arrays: Arrays, table: np.ndarray) -> None:
+        """A graph reads a table wide enough for any length. Only the part in use is written, and only on a change."""
+        rows = bucket(len(table))
+        if rows > len(table):
+            arrays = {name: _padded(array, rows, _PADDING.get(name, 0)) for name, array in arrays.items()}
+        if self._in_graph_table is not None and np.array_equal(table, self._in_graph_table):
+            self._exchange.send(arrays)
+        else:
+            self._in_graph_table = None
+            self._graph_table[: len(table), : table.shape[1]] = self._send(arrays | {"table": table})["table"]
+            self._in_graph_table = table
+
+        def prepare() -> Work:
+            return partial(self._choose, **self._exchange.tensors(arrays), page_table=self._graph_table[:rows])
+
+        graphs.run((rows, *arrays), prepare)
+
+    def _choose(self, **tensors: Tensor) -> None:
+        controls = {name: tensors.pop(name) for name in sampling.CONTROLS if name in tensors}
+        logits = self._head(self._hidden(**tensors))
+        sampling.sample(logits, self._exchange.buffer[: len(logits)], **controls)
+
+    def _hidden(self, known: Tensor, sources: Tensor, **batch: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return self.model(Batch(self._exchange.buffer.index_select(0, sources), **batch), self.cache)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return self.model.head(hidden)
+
+    def _has_kernels(self) -> bool:
+        """The PyTorch path reads lengths on the host, which a graph cannot do."""
+        k, v = self.cache.layers[0]
+        q, table = k.new_empty(1, self.model.config.heads, k.shape[3]), self._graph_table[:1]
+        return explain(q, k, v, page_table=table, kv_lens=table[0, :1]).backend != "torch"
+
+
+def _inputs(step: Step) -> Arrays:
+    """`sources` finds each token in the exchange's buffer: among those just chosen, or in `known`, which is next."""
+    ids = step.token_ids
+    sources = np.where(ids < 0, ~ids, np.arange(MOST_SEQUENCES, MOST_SEQUENCES + len(ids), dtype=np.int32))
+    return {"known": ids, "sources": sources, "positions": step.positions, "slots": step.slots, "kv_lens": step.kv_lens}
+
+
+def _padded(array: np.ndarray, rows: int, fill: int) -> np.ndarray:
+    padded = np.full(rows, fill, array.dtype)
+    padded[: len(array)] = array
+    return padded

@@ -1,0 +1,263 @@
+"""Text in, text out."""
+
+import os
+import warnings
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fuselane.checkpoint import Checkpoint, Tokenizer
+from fuselane.engine import arguments, memory
+from fuselane.engine.engine import Engine
+from fuselane.engine.runner import TorchRunner
+from fuselane.engine.sequence import Sequence as Request
+from fuselane.engine.sequence import random_key
+from fuselane.engine.transcript import FinishReason, Transcript
+from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.progress import progress
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str  # without the end token or stop string; empty if the model has no tokenizer
+    token_ids: list[int]  # the new tokens, up to and including the one that ended them
+    finish_reason: FinishReason  # "stop" at an end token or stop string, "length" at a limit
+
+
+class Score(NamedTuple):
+    logprob: float  # of the whole continuation, in natural units
+    is_greedy: bool  # whether greedy decoding would give the continuation
+
+
+class LLM:
+    """A LLaMA-family model, ready to run. It can be shared among threads, and stays usable after an interrupt.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        weights: "int4" quantizes while loading. None runs the checkpoint as stored.
+        dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU, and 16 bits on a GPU.
+        device: The default is the current GPU, if there is one.
+        max_context: The most tokens of a prompt and its completion. The default is the model's, if memory allows.
+        cache_tokens: The most tokens of all running sequences. The default takes a share of free memory.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Checkpoint,
+        *,
+        weights: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+    ):
+        self.device = arguments.device(device)
+        max_context = None if max_context is None else arguments.whole("max_context", max_context)
+        cache_tokens = None if cache_tokens is None else arguments.whole("cache_tokens", cache_tokens)
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+        self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
+        self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
+        self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
+        limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, max_context, cache_tokens)
+        self.max_context, self.cache_tokens = limits.max_context, limits.cache_tokens
+        with memory.explained(self.device):
+            self.model = checkpoint.load(weights, self.dtype, self.device, limits.max_context)
+            self.engine = Engine(TorchRunner(self.model, limits), limits)
+
+    @classmethod
+    def random(cls, model: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> Self:
+        """Random weights and no tokenizer, for timing. `model` is a preset, such as "llama-3-8b", or a config.json."""
+        return cls(Checkpoint.random(model), **options)
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        *,
+        max_new_tokens: int | Sequence[int] = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+    ) -> list[Completion]:
+        """A completion for each prompt, in order. Every prompt is checked before any is run.
+
+        Args:
+            prompts: Each is text or a list of token ids. A lone prompt counts as a list of one.
+            max_new_tokens: One number, or one a prompt. A completion that the context cuts shorter gives a warning.
+            temperature: 0 is greedy.
+            top_k: Draw from the k likeliest tokens.
+            top_p: Then draw from the fewest likeliest tokens whose probabilities add up to p.
+            seed: One number, or one a prompt. The same seed and prompt make the same draws, in any batch.
+            stop: Strings that end a completion, and are left out of its text.
+            ignore_eos: Carry on past every end token.
+        """
+        transcripts = self._prepare(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+        total = sum(t.sequence.limit - t.sequence.prompt_length for t in transcripts)
+        with progress("Generating", total) as advance, closing(self._run(transcripts)) as steps:
+            for settled in steps:
+                advance(settled)
+        self._warn_if_cut(transcripts, max_new_tokens)
+        return [Completion("".join(t.pieces), t.token_ids, t.finish_reason or "length") for t in transcripts]
+
+    def chat(self, conversations: Iterable[Conversation] | Conversation, **options: Any) -> list[Completion]:
+        """The assistant's next turn in each conversation: a list of messages with a "role" and a "content".
+
+        A lone conversation counts as a list of one. The options are those of `generate`.
+        """
+        listed = arguments.items("conversations", conversations, "a list of conversations, each a list of messages")
+        listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        return self.generate([self.chat_prompt(conversation) for conversation in listed], **options)
+
+    def chat_prompt(self, conversation: Conversation) -> list[int]:
+        """The prompt that `chat` would run, for `stream` or `score`."""
+        return self._tokenizer_for("chat").encode_chat(conversation)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+    ) -> Generator[Any, None, None]:
+        """The text that `generate` would give, in pieces as it comes; token ids, if the model has no tokenizer."""
+        [transcript] = self._prepare([prompt], max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+        output: list[Any] = transcript.token_ids if self.tokenizer is None else transcript.pieces
+
+        def pieces() -> Generator[Any, None, None]:
+            sent = 0
+            with closing(self._run([transcript])) as steps:
+                for _ in steps:
+                    yield from output[sent:]
+                    sent = len(output)
+            self._warn_if_cut([transcript], max_new_tokens)
+
+        return pieces()
+
+    def logits(self, token_id_lists: Iterable[Prompt] | Prompt) -> list[Tensor]:
+        """For each prompt, fp32 logits [length, vocabulary] on the model's device. Row i predicts token i + 1."""
+        texts = self._encode("token_id_lists", token_id_lists, self.max_context)
+        lengths, vocab = [len(text) for text in texts], self.config.vocab_size
+        memory.require(sum(lengths) * vocab * 4, self.device, "the logits", "ask for fewer at a time, or use score")
+        with memory.explained(self.device), progress("Reading", sum(lengths)) as advance:
+            result = torch.empty(sum(lengths), vocab, dtype=torch.float32, device=self.device)
+
+            def read(rows: slice, logits: Tensor) -> None:
+                result[rows] = logits
+                advance(len(logits))
+
+            self.engine.read_logits(texts, [0] * len(texts), read)
+        return list(result.split(lengths))
+
+    def score(self, context_continuation_pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
+        """How likely each continuation is after its context. A pair is two texts, or two lists of token ids."""
+        listed = arguments.items("pairs", context_continuation_pairs, "a list of (context, continuation) pairs")
+        pairs = [self._encode_pair(f"pairs[{i}]", pair) for i, pair in enumerate(listed)]
+        lengths = [len(continuation) for _, continuation in pairs]
+        with memory.explained(self.device), progress("Scoring", sum(lengths)) as advance:
+            targets = torch.tensor(
+                [*chain.from_iterable(ids for _, ids in pairs)], dtype=torch.long, device=self.device
+            )
+            results = torch.empty(len(targets), 2, dtype=torch.float32, device=self.device)
+
+            def read(rows: slice, logits: Tensor) -> None:
+                results[rows, :1] = logits.log_softmax(1, dtype=torch.float32).gather(1, targets[rows, None])
+                results[rows, 1] = logits.argmax(1) == targets[rows]
+                advance(len(logits))
+
+            self.engine.read_logits([a + b[:-1] for a, b in pairs], [len(context) - 1 for context, _ in pairs], read)
+        return [Score(x[:, 0].sum().item(), bool(x[:, 1].all())) for x in results.cpu().double().split(lengths)]
+
+    def _prepare(
+        self,
+        prompts: Any,
+        max_new_tokens: Any,
+        temperature: Any,
+        top_k: Any,
+        top_p: Any,
+        seed: Any,
+        stop: Any,
+        ignore_eos: Any,
+    ) -> list[Transcript]:
+        sampling = arguments.sampling(temperature, top_k, top_p)
+        end_tokens = frozenset() if arguments.flag("ignore_eos", ignore_eos) else self.end_tokens
+        if stops := arguments.stop_strings(stop):
+            self._tokenizer_for("stop")
+        texts = self._encode("prompts", prompts, self.max_context - 1)
+        budgets = arguments.each("max_new_tokens", max_new_tokens, len(texts))
+        transcripts = []
+        for ids, budget, number in zip(texts, budgets, arguments.each("seed", seed, len(texts)), strict=True):
+            limit = min(len(ids) + arguments.whole("max_new_tokens", budget), self.max_context)
+            number = None if number is None else arguments.whole("seed", number, None)
+            keyed = sampling._replace(key=random_key(number, ids)) if sampling.temperature else sampling
+            decoder = None if self.tokenizer is None else self.tokenizer.decoder(ids)
+            transcripts.append(Transcript(Request(ids, limit, keyed, end_tokens), decoder, stops))
+        return transcripts
+
+    def _run(self, transcripts: list[Transcript]) -> Generator[int, None, None]:
+        """Yield after each step how many tokens it settled, counting those that an early end made needless."""
+        of = {transcript.sequence: transcript for transcript in transcripts}
+        with memory.explained(self.device), closing(self.engine.generate(list(of))) as steps:
+            for news in steps:
+                settled = len(news)
+                for sequence in news:
+                    of[sequence].catch_up()
+                    if sequence.done:
+                        settled += sequence.limit - len(sequence.tokens)
+                yield settled
+
+    def _warn_if_cut(self, transcripts: list[Transcript], max_new_tokens: Any) -> None:
+        budgets = zip(transcripts, arguments.each("max_new_tokens", max_new_tokens, len(transcripts)), strict=True)
+        if cut := sum(t.finish_reason == "length" and len(t.token_ids) < budget for t, budget in budgets):
+            message = f"{cut} of {len(transcripts)} completions ended short of max_new_tokens: {self._context()}"
+            warnings.warn(message, stacklevel=3)
+
+    def _encode(self, name: str, prompts: Any, longest: int) -> list[list[int]]:
+        listed = [prompts] if isinstance(prompts, str) else arguments.items(name, prompts, "a list of prompts")
+        listed = [listed] if listed and arguments.is_whole(listed[0]) else listed
+        if texts := {i: prompt for i, prompt in enumerate(listed) if isinstance(prompt, str) and prompt}:
+            for i, ids in zip(texts, self._tokenizer_for("text").encode_batch(list(texts.values())), strict=True):
+                listed[i] = ids
+        for i, prompt in enumerate(listed):
+            label = "the prompt" if len(listed) == 1 else f"{name}[{i}]"
+            listed[i] = arguments.token_ids(label, [] if isinstance(prompt, str) else prompt, self.config.vocab_size)
+            self._check_length(label, len(listed[i]), longest)
+        return listed
+
+    def _encode_pair(self, name: str, pair: Any) -> tuple[list[int], list[int]]:
+        parts = arguments.items(name, pair, "a (context, continuation) pair")
+        if len(parts) != 2 or isinstance(parts[0], str) != isinstance(parts[1], str):
+            raise ArgumentTypeError(f"{name} is {pair!r:.80}; use two texts, or two lists of token ids")
+        if isinstance(parts[0], str):
+            parts = list(self._tokenizer_for("text").encode_pair(*parts))
+        context = arguments.token_ids(f"the context of {name}", parts[0], self.config.vocab_size)
+        continuation = arguments.token_ids(f"the continuation of {name}", parts[1], self.config.vocab_size)
+        self._check_length(name, len(context) + len(continuation), self.max_context + 1)  # the last is only predicted
+        return context, continuation
+
+    def _check_length(self, name: str, length: int, longest: int) -> None:
+        if length > longest:
+            raise ArgumentError(f"{name} has {length} tokens; shorten it to {longest}, as {self._context()}")
+
+    def _context(self) -> str:
+        advice = f" (max_context and cache_tokens can raise it to {self.config.max_context})"
+        return f"the context holds {self.max_context} tokens" + advice * (self.max_context < self.config.max_context)
+
+    def _tokenizer_for(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UnsupportedError(f"{purpose} needs a tokenizer, and this model has none; work with token ids")
+        return self.tokenizer
