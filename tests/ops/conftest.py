@@ -1,13 +1,12 @@
 """The `on` fixture runs a test on every backend that this process can reach."""
 
-import os
-
 import pytest
 import torch
 
 import fuselane
 from fuselane.errors import UnsupportedError
 from fuselane.ops import backends
+from tests.interpreter import INTERPRETED
 from tests.reference import assert_attention, offsets, paginate
 
 
@@ -71,7 +70,7 @@ class Target:
 
 TORCH = [pytest.param(("torch", "cpu"), id="cpu"), pytest.param(("torch", "cuda"), id="torch", marks=pytest.mark.gpu)]
 KERNELS = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in backends.NAMES[:-1]]
-if os.environ.get("TRITON_INTERPRET") == "1":
+if INTERPRETED:
     TORCH, KERNELS = [], [pytest.param(("portable", "cpu"), id="interpreter")]
 
 

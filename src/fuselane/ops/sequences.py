@@ -20,7 +20,7 @@ Rows = Tensor | slice
 
 
 class Spans(NamedTuple):
-    """Where each sequence's queries and keys end, and how many there are. Paged keys count from the sequence's first."""
+    """Where each sequence's queries and keys end, and how many there are. Paged keys count from their own first."""
 
     q_ends: np.ndarray
     q_lens: np.ndarray

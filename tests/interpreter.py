@@ -1,0 +1,23 @@
+"""Importing this readies Triton's interpreter, if TRITON_INTERPRET=1 asks for it."""
+
+import os
+from dataclasses import replace
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if INTERPRETED:
+    from triton.runtime import interpreter
+
+    from fuselane.kernels import toolchain
+
+    _patch_tensor = interpreter._patch_lang_tensor
+
+    def _patch_tensor_for_numpy(tensor, scope):
+        """Triton 3.6 calls int() on an array of one element for each loop bound, which new NumPy refuses."""
+        _patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = _patch_tensor_for_numpy
+
+    # The interpreter runs programs one by one, so it stands in for a GPU with few processors.
+    toolchain._query = lambda device: replace(toolchain.H100, processors=4)
