@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks a result, times it beside its peers, and yields rows for a report."""

@@ -1,0 +1,48 @@
+"""What every benchmark yields: flat rows that say what ran, where, and how fast or why not."""
+
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import fuselane
+from fuselane.errors import ArgumentError
+
+Row = dict[str, Any]  # always has "case" and "engine"; has "error" in place of figures if it failed
+
+
+@contextmanager
+def recording_failure(row: Row) -> Iterator[None]:
+    """An error in the block goes into the row, so that the other rows still run."""
+    try:
+        yield
+    except Exception as error:
+        row["error"] = f"{type(error).__name__}: {error}"
+
+
+@cache
+def environment(device: torch.device) -> Row:
+    on_gpu = device.type == "cuda"
+    packages = ("triton", "transformers")
+    return {
+        "device": torch.cuda.get_device_name(device) if on_gpu else f"{platform.machine()} CPU",
+        "threads": None if on_gpu else torch.get_num_threads(),
+        "fuselane": fuselane.__version__,
+        "torch": str(torch.__version__),
+        **{name: next((found.version for found in metadata.distributions(name=name)), None) for name in packages},
+        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+    }
+
+
+def select(what: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The names that match any shell-style pattern, in their own order. Each pattern must match something."""
+    names = list(names)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ArgumentError(f"no {what} matches {pattern!r}; choose from {', '.join(names)}")
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
