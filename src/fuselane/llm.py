@@ -227,13 +227,15 @@ class LLM:
             warnings.warn(message, stacklevel=3)
 
     def _encode(self, name: str, prompts: Any, longest: int) -> list[list[int]]:
-        listed = [prompts] if isinstance(prompts, str) else arguments.items(name, prompts, "a list of prompts")
+        listed = arguments.items(name, [prompts] if isinstance(prompts, str) else prompts, "a list of prompts")
         listed = [listed] if listed and arguments.is_whole(listed[0]) else listed
+        labels = ["the prompt"] if len(listed) == 1 else [f"{name}[{i}]" for i in range(len(listed))]
         if texts := {i: prompt for i, prompt in enumerate(listed) if isinstance(prompt, str) and prompt}:
+            for i, text in texts.items():
+                self._check_opening(labels[i], text)
             for i, ids in zip(texts, self._tokenizer_for("text").encode_batch(list(texts.values())), strict=True):
                 listed[i] = ids
-        for i, prompt in enumerate(listed):
-            label = "the prompt" if len(listed) == 1 else f"{name}[{i}]"
+        for i, (label, prompt) in enumerate(zip(labels, listed, strict=True)):
             listed[i] = arguments.token_ids(label, [] if isinstance(prompt, str) else prompt, self.config.vocab_size)
             self._check_length(label, len(listed[i]), longest)
         return listed
@@ -243,11 +245,18 @@ class LLM:
         if len(parts) != 2 or isinstance(parts[0], str) != isinstance(parts[1], str):
             raise ArgumentTypeError(f"{name} is {pair!r:.80}; use two texts, or two lists of token ids")
         if isinstance(parts[0], str):
+            self._check_opening(name, "".join(parts))
             parts = list(self._tokenizer_for("text").encode_pair(*parts))
         context = arguments.token_ids(f"the context of {name}", parts[0], self.config.vocab_size)
         continuation = arguments.token_ids(f"the continuation of {name}", parts[1], self.config.vocab_size)
         self._check_length(name, len(context) + len(continuation), self.max_context + 1)  # the last is only predicted
         return context, continuation
+
+    def _check_opening(self, name: str, text: str) -> None:
+        """Refuse a huge text without tokenizing all of it. Cutting a text changes only the tokens near the cut."""
+        size = max(16 * self.max_context, 1 << 17)
+        if len(text) > size and (count := len(self._tokenizer_for("text").encode(text[:size]))) > 2 * self.max_context:
+            raise ArgumentError(f"{name} has {count} tokens in its first {size} characters, but {self._context()}")
 
     def _check_length(self, name: str, length: int, longest: int) -> None:
         if length > longest:

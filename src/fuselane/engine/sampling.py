@@ -98,7 +98,7 @@ def _leading(ranks: list[Tensor], mass: Tensor, needed: Tensor) -> Tensor:
     """
     digit, *finer = ranks
     running = mass.new_zeros(len(mass), 1 << 16).scatter_add_(1, digit, mass).view(-1, 256, 256).cumsum(2)
-    running[:, 1:] += running[:, :-1, -1:].cumsum(1)
+    running[:, 1:] += running[:, :-1, -1].cumsum(1)[..., None]
     edge = torch.searchsorted(running.flatten(1), needed)
     if not finer:
         return digit <= edge
