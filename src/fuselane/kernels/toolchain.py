@@ -135,7 +135,7 @@ def await_inputs() -> None:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """An fp32 product with no TF32 rounding."""
     if INTERPRETED:  # which would multiply bf16's raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 
 from torch import Tensor
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -16,16 +15,7 @@ if TRITON >= (3, 8):
 else:
     barrier = gl.barrier if TRITON >= (3, 7) else gl.thread_barrier
     async_load, async_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
-
-_PUBLIC_REINTERPRET = gl.constexpr(TRITON >= (3, 9))
-
-
-@gluon.jit
-def reinterpret(memory: gl.shared_memory_descriptor, shape: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    if _PUBLIC_REINTERPRET:
-        return memory.reinterpret(memory.dtype, shape, layout)
-    else:
-        return memory._reinterpret(memory.dtype, shape, layout)
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON >= (3, 9) else "_reinterpret")
 
 
 @cache

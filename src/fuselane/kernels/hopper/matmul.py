@@ -1,9 +1,11 @@
 """An INT4 product for more than a few tokens.
 
 Weights are dequantized straight into wgmma's register operand, and tokens lie along its other side, which may be
-as narrow as 16. While the tensor cores work on 64 inputs, the warps dequantize the next 64.
+as narrow as 16. While the tensor cores work on one piece of the inputs, the warps dequantize the next. Weights and
+tokens each have a producer warp, since only tokens must wait for the kernel before this one.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -11,15 +13,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fuselane.kernels.hopper.dialect import async_load, barrier, describe
-from fuselane.kernels.hopper.weights import describe_weight, fetch_weights, read_words, stages_for, weight_ring
+from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, stages_for
+from fuselane.kernels.hopper.dialect import async_load, describe
+from fuselane.kernels.hopper.weights import WeightRing, describe_weight, read_words, send_weights, weight_ring
 from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
@@ -29,34 +27,94 @@ from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, 
 
 class Settings(NamedTuple):
     tokens: int
-    rows: int
-    chunk: int
-    stages: int
-    warps: int
+    rows: int  # half for each of two consumers
+    chunk: int  # inputs in a stage of weights
+    piece: int  # inputs in a stage of tokens
+    weight_stages: int
+    token_stages: int
     splits: int
+    per_processor: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the kernel is compiled for: a result in tiles, each summed by `splits` jobs."""
+
+    outputs: int
+    chunks: int
+    tile_tokens: int
+    tile_rows: int
+    splits: int
+    gated: bool
 
 
 def settings_for(product: Product) -> Settings:
-    tokens = product.x.shape[0]
-    return Settings(min(max(triton.next_power_of_2(tokens), 16), 128), 128, 128, 3, 4, 2 if tokens <= 64 else 1)
+    tokens = min(max(triton.next_power_of_2(product.x.shape[0]), 16), 256)
+    if tokens <= 64:
+        return Settings(tokens, 128, 256, 64, 4, 4, 2, 2)
+    return Settings(tokens, 128, 256, 64, 2, 5, 1, 1)
 
 
 def matmul(x: Tensor, product: Product) -> Tensor:
     """`x` is the product's, already normalized."""
     outputs, inputs = product.weight.shape
-    tokens, rows, chunk, stages, warps, splits = settings_for(product)
+    tokens, rows, chunk, piece, weight_stages, token_stages, splits, per_processor = settings_for(product)
     tiles = -(-x.shape[0] // tokens) * -(-outputs // rows)
+    registers = 168 // per_processor // 8 * 8
     out = product.new_result()
     launch(
         _matmul,
-        tiles * splits,
+        min(tiles * splits, per_processor * gpu_of(x.device).processors),
         x.device,
-        *(*describe_weight(product.weight, rows, chunk), describe(x, [tokens, chunk])),
-        *(product.bias, product.residual, out, split_scratch(tiles, splits, rows * tokens, x.device), x.shape[0]),
-        *(inputs, outputs, product.gated, stages, splits),
-        num_warps=warps,
+        *(*describe_weight(product.weight, rows, chunk), describe(x, [tokens, piece])),
+        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device)),
+        *(x.shape[0], Work(outputs, -(-inputs // chunk), tokens, rows, splits, product.gated)),
+        *(weight_stages, token_stages, (3 * registers - 24) // 16 * 8),
+        num_warps=4,
+        maxnreg=registers,
     )
     return out
+
+
+@gluon.jit
+def _jobs(tokens: gl.tensor, WORK: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(tokens, WORK.tile_tokens) * gl.cdiv(WORK.outputs, WORK.tile_rows) * WORK.splits
+
+
+@gluon.jit
+def _locate(tokens: gl.tensor, WORK: gl.constexpr, job: gl.tensor) -> tuple:
+    """A job's first token and row, and its range of chunks.
+
+    Jobs that run together form a block of a few token tiles by a few row tiles, and so share both through L2.
+    """
+    ROW_TILES: gl.constexpr = (WORK.outputs + WORK.tile_rows - 1) // WORK.tile_rows
+    tile, split = job // WORK.splits, job % WORK.splits
+    i, j = tl.swizzle2d(tile // ROW_TILES, tile % ROW_TILES, gl.cdiv(tokens, WORK.tile_tokens), gl.to_tensor(ROW_TILES), 8)
+    first_chunk, end_chunk = split * WORK.chunks // WORK.splits, (split + 1) * WORK.chunks // WORK.splits
+    return i * WORK.tile_tokens, j * WORK.tile_rows, first_chunk, end_chunk
+
+
+@gluon.jit
+def _produce_weights(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, tokens: gl.tensor, WORK: gl.constexpr) -> None:
+    turn = 0
+    for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
+        _, row, first_chunk, end_chunk = _locate(tokens, WORK, job)
+        for chunk in range(first_chunk, end_chunk):
+            send_weights(ring, turn, matrix, groups, row, chunk)
+            turn += 1
+
+
+@gluon.jit
+def _produce_tokens(stream: Stream, x: gl.tensor, tokens: gl.tensor, WORK: gl.constexpr, PIECES: gl.constexpr) -> None:
+    await_inputs()
+    turn = 0
+    for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
+        token, _, first_chunk, end_chunk = _locate(tokens, WORK, job)
+        for piece in range(first_chunk * PIECES, end_chunk * PIECES):
+            stage = reserve(stream.channel, turn)
+            landed = send(stream.channel, stage, x.block_type.nbytes)
+            async_load(x, [token, piece * x.block_type.shape[1]], landed, stream.tiles.index(stage))
+            turn += 1
 
 
 @gluon.jit
@@ -71,9 +129,63 @@ def _pieces(words: gl.tensor, COUNT: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def _fetch_tokens(x: gl.tensor, stages: gl.tensor, ring: tuple, stage: gl.tensor, token: gl.tensor, chunk: gl.tensor) -> None:
-    mbarrier.expect(ring.landed.index(stage), x.block_type.nbytes)
-    async_load(x, [token, chunk * x.block_type.shape[1]], ring.landed.index(stage), stages.index(stage))
+def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
+    """Add one chunk into y [rows, tokens]. It ends with nothing in flight, or ptxas would serialize the loop."""
+    ROWS: gl.constexpr = y.shape[0]
+    PIECES: gl.constexpr = ring.matrix.shape[2] * 8 // x.tiles.shape[2]
+    operand: gl.constexpr = gl.DotOperandLayout(0, y.type.layout, 2)
+    all_words, all_groups = read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS, 4)
+    release(ring.channel, turn)
+    words, groups = _pieces(all_words, PIECES), _pieces(all_groups, PIECES)
+    sums, weights = y, ()
+    for i in gl.static_range(PIECES):
+        weights += (gl.convert_layout(dequantize(words[i], groups[i], x.tiles.dtype), operand, assert_trivial=True),)
+        columns = x.tiles.index(receive(x.channel, turn * PIECES + i)).permute((1, 0))
+        sums = warpgroup_mma(weights[i], columns, sums, is_async=True)
+        if i > 0:
+            warpgroup_mma_wait(1, (weights[i - 1],))  # naming an operand keeps its registers intact until now
+            release(x.channel, turn * PIECES + i - 1)
+    y, _ = warpgroup_mma_wait(0, (sums, weights[PIECES - 1]))
+    release(x.channel, turn * PIECES + PIECES - 1)
+    return y
+
+
+@gluon.jit
+def _finish(y: gl.tensor, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, first_token: gl.tensor, first_row: gl.tensor) -> None:
+    """Deliver sums [rows, tokens]."""
+    ROWS: gl.constexpr = y.shape[0]
+    PAIR: gl.constexpr = 2 if WORK.gated else 1
+    by_token: gl.constexpr = gl.BlockedLayout([1, 8], [256 // ROWS, ROWS // 8], [4, 1], [1, 0])
+    y = add_bias(y, after[0], first_row + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None], WORK.outputs)
+    result = gl.convert_layout(y.to(after[2].dtype.element_ty).permute([1, 0]), by_token)
+    if WORK.gated:
+        result = gate(result)
+    token = first_token + gl.arange(0, WORK.tile_tokens, gl.SliceLayout(1, result.type.layout))
+    column = first_row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, result.type.layout))
+    deliver(result, destination(after[2], after[1], token, column, tokens, WORK.outputs // PAIR))
+
+
+@gluon.jit
+def _consume(
+    ring: WeightRing, x: Stream, after: gl.tuple, scratch: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, ME: gl.constexpr
+) -> None:
+    ROWS: gl.constexpr = WORK.tile_rows // 2
+    TOKENS: gl.constexpr = WORK.tile_tokens
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
+    await_inputs()
+    turn = 0
+    for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
+        first_token, first_row, first_chunk, end_chunk = _locate(tokens, WORK, job)
+        y = gl.zeros([ROWS, TOKENS], gl.float32, mma)
+        for _chunk in range(first_chunk, end_chunk):
+            y = _multiply(y, ring, x, turn, ME * ROWS)
+            turn += 1
+        last = True
+        if WORK.splits > 1:
+            place = gl.arange(0, ROWS, gl.SliceLayout(1, mma))[:, None] * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(0, mma))[None, :]
+            last, y = sum_splits(y, place, scratch, job // WORK.splits * 2 + ME, job % WORK.splits, WORK.splits)
+        if last:
+            _finish(y, after, tokens, WORK, first_token, first_row + ME * ROWS)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -84,73 +196,24 @@ def _matmul(
     bias: gl.tensor,
     residual: gl.tensor,
     out: gl.tensor,
-    scratch: tuple,
+    scratch: gl.tuple,
     tokens: gl.tensor,
-    INPUTS: gl.constexpr,
-    OUTPUTS: gl.constexpr,
-    GATED: gl.constexpr,
-    STAGES: gl.constexpr,
-    SPLITS: gl.constexpr,
+    WORK: gl.constexpr,
+    WEIGHT_STAGES: gl.constexpr,
+    TOKEN_STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr,
 ) -> None:
-    WARPS: gl.constexpr = gl.num_warps()
-    ROWS: gl.constexpr = matrix.block_type.shape[0]
-    TOKENS: gl.constexpr = x.block_type.shape[0]
-    CHUNK: gl.constexpr = x.block_type.shape[1]
-    CHUNKS: gl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, TOKENS, 16])
-    operand: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
-
-    # Tiles that run together form a block of a few token tiles by a few row tiles, and so share both through L2.
-    tile, split = gl.program_id(0) // SPLITS, gl.program_id(0) % SPLITS
-    ROW_TILES: gl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
-    token_tile, row_tile = tl.swizzle2d(tile // ROW_TILES, tile % ROW_TILES, gl.cdiv(tokens, TOKENS), ROW_TILES, 8)
-    first_token, first_row = token_tile * TOKENS, row_tile * ROWS
-    first_chunk = split * CHUNKS // SPLITS
-    steps = (split + 1) * CHUNKS // SPLITS - first_chunk
-
-    ring = weight_ring(matrix, groups, STAGES, 2)
-    activations = stages_for(x, STAGES)
-    for early in range(gl.minimum(steps, STAGES)):
-        fetch_weights(ring, matrix, groups, early, first_row, first_chunk + early)
     admit_next_kernel()
-    await_inputs()
-    for early in range(gl.minimum(steps, STAGES)):
-        _fetch_tokens(x, activations, ring, early, first_token, first_chunk + early)
-
-    sums = warpgroup_mma_init(gl.zeros([ROWS, TOKENS], gl.float32, mma))
-    in_use = gl.zeros([ROWS, 64], x.dtype, operand)
-    for step in range(steps):
-        stage = step % STAGES
-        mbarrier.wait(ring.landed.index(stage), step // STAGES & 1)
-        all_words, all_groups = read_words(ring, stage, WARPS, 1)
-        words, scales = _pieces(all_words, CHUNK // 64), _pieces(all_groups, CHUNK // 64)
-        for piece in gl.static_range(CHUNK // 64):
-            weights = gl.convert_layout(dequantize(words[piece], scales[piece], x.dtype), operand, assert_trivial=True)
-            columns = activations.index(stage).slice(piece * 64, 64, dim=1).permute((1, 0))
-            sums = warpgroup_mma(weights, columns, sums, is_async=True)
-            warpgroup_mma_wait(1, (in_use,))  # naming the previous operand keeps its registers intact until now
-            in_use = weights
-            if piece == 0:
-                if step > 0 and step - 1 + STAGES < steps:
-                    barrier()  # every warp is done with the previous stage
-                    freed, chunk = (step - 1) % STAGES, first_chunk + step - 1 + STAGES
-                    fetch_weights(ring, matrix, groups, freed, first_row, chunk)
-                    _fetch_tokens(x, activations, ring, freed, first_token, chunk)
-    y, _ = warpgroup_mma_wait(0, (sums, in_use))
-
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, mma))[:, None]
-    last = True
-    if SPLITS > 1:
-        last, y = sum_splits(y, row * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(0, mma))[None, :], scratch, SPLITS)
-    if last:
-        y = add_bias(y, bias, first_row + row, OUTPUTS)
-        by_token: gl.constexpr = gl.BlockedLayout([1, 8], [256 // ROWS, ROWS // 8], [WARPS, 1], [1, 0])
-        result = gl.convert_layout(y.to(x.dtype).permute([1, 0]), by_token)
-        if GATED:
-            result = gate(result)
-        PAIR: gl.constexpr = 2 if GATED else 1
-        token = first_token + gl.arange(0, TOKENS, gl.SliceLayout(1, result.type.layout))
-        column = first_row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, result.type.layout))
-        deliver(result, destination(out, residual, token, column, tokens, OUTPUTS // PAIR))
-    for stage in gl.static_range(STAGES):
-        mbarrier.invalidate(ring.landed.index(stage))
+    PIECES: gl.constexpr = matrix.block_type.shape[1] * 8 // x.block_type.shape[1]
+    ring = weight_ring(matrix, groups, WEIGHT_STAGES, 2)
+    stream = Stream(stages_for(x, TOKEN_STAGES), open_channel(TOKEN_STAGES, 2))
+    gl.warp_specialize(
+        [
+            (_consume, (ring, stream, (bias, residual, out), scratch, tokens, WORK, 0)),
+            (_consume, (ring, stream, (bias, residual, out), scratch, tokens, WORK, 1)),
+            (_produce_weights, (ring, matrix, groups, tokens, WORK)),
+            (_produce_tokens, (stream, x, tokens, WORK, PIECES)),
+        ],
+        [4, 1, 1],
+        [REGISTERS, 24, 24],
+    )

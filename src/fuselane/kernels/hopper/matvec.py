@@ -11,10 +11,10 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from fuselane.kernels.hopper.dialect import barrier
-from fuselane.kernels.hopper.weights import WeightRing, describe_weight, fetch_weights, read_words, weight_ring
+from fuselane.kernels.hopper.channel import receive, release
+from fuselane.kernels.hopper.weights import WeightRing, describe_weight, read_words, send_weights, weight_ring
 from fuselane.kernels.parts.int4 import dequantize
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, inverse_rms
 from fuselane.kernels.problems import Int4Weight, Product
@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     stages: int
     warps: int
     per_processor: int
+    registers: int
 
 
 def fits(product: Product) -> bool:
@@ -36,12 +37,12 @@ def fits(product: Product) -> bool:
 
 
 def settings_for(product: Product) -> Settings:
-    return Settings(32, 1024 if isinstance(product.weight, Int4Weight) else 256, 4, 8, 1)
+    return Settings(32, 1024 if isinstance(product.weight, Int4Weight) else 256, 4, 8, 1, 72)
 
 
 def matvec(product: Product) -> Tensor:
     x, (outputs, inputs) = product.x, product.weight.shape
-    rows, chunk, stages, warps, per_processor = settings_for(product)
+    rows, chunk, stages, warps, per_processor, registers = settings_for(product)
     tiles = -(-outputs // rows)
     turns = -(-tiles // (per_processor * gpu_of(x.device).processors))
     out = product.new_result()
@@ -54,6 +55,7 @@ def matvec(product: Product) -> Tensor:
         *(inputs, outputs, product.gated, triton.next_power_of_2(x.shape[0]), chunk),
         min(stages, turns * -(-inputs // chunk)),
         num_warps=warps,
+        maxnreg=registers,
     )
     return out
 
@@ -120,18 +122,56 @@ def _multiply(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, x: gl.shared_
         like_w = gl.zeros([WARPS, ROWS, SPAN], x.dtype, left).permute([1, 0, 2]).reshape([ROWS, WARPS * SPAN])
         weights = ring.matrix.index(stage).load(like_w.type.layout)
     else:
-        words, groups = read_words(ring, stage, 1, WARPS)
+        words, groups = read_words(ring, stage, 0, ROWS, 1)
         weights = dequantize(words, groups, x.dtype)
     weights = gl.convert_layout(weights.reshape([ROWS, WARPS, SPAN]).permute([1, 0, 2]), left, assert_trivial=True)
     return mma_v2(weights, columns, sums)
 
 
 @gluon.jit
-def _prefetch(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, job: gl.tensor, CHUNKS: gl.constexpr, OUTPUTS: gl.constexpr) -> None:
-    """A program's jobs are the chunks of its tiles, in order."""
-    row = (gl.program_id(0) + job // CHUNKS * gl.num_programs(0)) * ring.matrix.shape[1]
-    if row < OUTPUTS:
-        fetch_weights(ring, matrix, groups, job % ring.matrix.shape[0], row, job % CHUNKS)
+def _produce(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, CHUNKS: gl.constexpr, OUTPUTS: gl.constexpr) -> None:
+    ROWS: gl.constexpr = ring.matrix.shape[1]
+    turn = 0
+    for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
+        for chunk in range(CHUNKS):
+            send_weights(ring, turn, matrix, groups, row, chunk)
+            turn += 1
+
+
+@gluon.jit
+def _consume(
+    ring: WeightRing,
+    before: gl.tuple,
+    after: gl.tuple,
+    tokens: gl.tensor,
+    INPUTS: gl.constexpr,
+    OUTPUTS: gl.constexpr,
+    GATED: gl.constexpr,
+    TOKENS: gl.constexpr,
+    CHUNK: gl.constexpr,
+) -> None:
+    WARPS: gl.constexpr = gl.num_warps()
+    ROWS: gl.constexpr = ring.matrix.shape[1]
+    PAIR: gl.constexpr = 2 if GATED else 1
+    mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [2, 16], [WARPS, 1], [1, 0])
+    by_column: gl.constexpr = gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0])
+    gathered: gl.constexpr = gl.BlockedLayout([WARPS, 1, PAIR], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
+
+    activations = _stage_activations(before[0], before[1], before[2], tokens, INPUTS, TOKENS, CHUNK)
+    turn = 0
+    for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
+        token = gl.arange(0, 8, gl.SliceLayout(1, by_column))
+        column = row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, by_column))
+        to = destination(after[2], after[1], token, column, tokens, OUTPUTS // PAIR)
+        sums = gl.zeros([WARPS, ROWS, 8], gl.float32, mma)
+        for chunk in range(activations.shape[0]):
+            sums = _multiply(sums, ring, receive(ring.channel, turn), activations.index(chunk))
+            release(ring.channel, turn)
+            turn += 1
+        y = gl.convert_layout(gl.sum(gl.convert_layout(sums.permute([0, 2, 1]), gathered), 0), by_output)
+        y = add_bias(y, after[0], row + gl.arange(0, ROWS, gl.SliceLayout(0, by_output))[None, :], OUTPUTS)
+        deliver(gl.convert_layout(gate(y) if GATED else y, by_column), to)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -152,33 +192,13 @@ def _matvec(
     CHUNK: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    WARPS: gl.constexpr = gl.num_warps()
-    ROWS: gl.constexpr = matrix.block_type.shape[0]
-    CHUNKS: gl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    PAIR: gl.constexpr = 2 if GATED else 1
-    mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [2, 16], [WARPS, 1], [1, 0])
-    by_column: gl.constexpr = gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0])
-    gathered: gl.constexpr = gl.BlockedLayout([WARPS, 1, PAIR], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
-
-    ring = weight_ring(matrix, groups, STAGES, 1)
-    for early in range(STAGES):
-        _prefetch(ring, matrix, groups, early, CHUNKS, OUTPUTS)
     admit_next_kernel()
-    activations = _stage_activations(x, norm, eps, tokens, INPUTS, TOKENS, CHUNK)
-
-    job = 0
-    for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
-        token = gl.arange(0, 8, gl.SliceLayout(1, by_column))
-        column = row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, by_column))
-        to = destination(out, residual, token, column, tokens, OUTPUTS // PAIR)
-        sums = gl.zeros([WARPS, ROWS, 8], gl.float32, mma)
-        for chunk in range(CHUNKS):
-            mbarrier.wait(ring.landed.index(job % STAGES), job // STAGES & 1)
-            sums = _multiply(sums, ring, job % STAGES, activations.index(chunk))
-            barrier()  # every warp has read the stage
-            _prefetch(ring, matrix, groups, job + STAGES, CHUNKS, OUTPUTS)
-            job += 1
-        y = gl.convert_layout(gl.sum(gl.convert_layout(sums.permute([0, 2, 1]), gathered), 0), by_output)
-        y = add_bias(y, bias, row + gl.arange(0, ROWS, gl.SliceLayout(0, by_output))[None, :], OUTPUTS)
-        deliver(gl.convert_layout(gate(y) if GATED else y, by_column), to)
+    ring = weight_ring(matrix, groups, STAGES, 1)
+    gl.warp_specialize(
+        [
+            (_consume, (ring, (x, norm, eps), (bias, residual, out), tokens, INPUTS, OUTPUTS, GATED, TOKENS, CHUNK)),
+            (_produce, (ring, matrix, groups, (INPUTS + CHUNK - 1) // CHUNK, OUTPUTS)),
+        ],
+        [1],
+        [24],
+    )

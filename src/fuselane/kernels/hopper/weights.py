@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from fuselane.kernels.hopper.channel import Channel, open_channel, reserve, send, stages_for
 from fuselane.kernels.hopper.dialect import async_load, describe
 from fuselane.kernels.problems import Int4Weight, Weight
 
@@ -20,34 +20,23 @@ def describe_weight(weight: Weight, rows: int, chunk: int) -> tuple[TensorDescri
 
 
 class WeightRing(NamedTuple):
-    """Stages of shared memory, each with a barrier that completes when its copies have landed."""
-
     matrix: gl.shared_memory_descriptor
-    groups: gl.shared_memory_descriptor
-    landed: gl.shared_memory_descriptor
+    groups: gl.shared_memory_descriptor  # unused for 16-bit weights
+    channel: Channel
 
 
 @gluon.jit
-def stages_for(source: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_type.shape, source.layout)
-
-
-@gluon.jit
-def weight_ring(matrix: gl.tensor, groups: gl.tensor, STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> WeightRing:
-    landed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(landed.index(stage), count=ARRIVALS)
-    fence_async_shared()
+def weight_ring(matrix: gl.tensor, groups: gl.tensor, STAGES: gl.constexpr, READERS: gl.constexpr) -> WeightRing:
     boxes = stages_for(matrix, STAGES)
-    return WeightRing(boxes, boxes if groups is None else stages_for(groups, STAGES), landed)
+    return WeightRing(boxes, boxes if groups is None else stages_for(groups, STAGES), open_channel(STAGES, READERS))
 
 
 @gluon.jit
-def fetch_weights(
-    ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, stage: gl.tensor, row: gl.tensor, chunk: gl.tensor
+def send_weights(
+    ring: WeightRing, turn: gl.tensor, matrix: gl.tensor, groups: gl.tensor, row: gl.tensor, chunk: gl.tensor
 ) -> None:
-    landed = ring.landed.index(stage)
-    mbarrier.expect(landed, matrix.block_type.nbytes + (0 if groups is None else groups.block_type.nbytes))
+    stage = reserve(ring.channel, turn)
+    landed = send(ring.channel, stage, matrix.block_type.nbytes + (0 if groups is None else groups.block_type.nbytes))
     async_load(matrix, [row, chunk * matrix.block_type.shape[1]], landed, ring.matrix.index(stage))
     if groups is not None:
         async_load(groups, [chunk * groups.block_type.shape[0], row], landed, ring.groups.index(stage))
@@ -71,12 +60,13 @@ def _word_layout(rows: int, words: int, row_warps: int, word_warps: int) -> gl.D
 
 
 @gluon.jit
-def read_words(ring: WeightRing, stage: gl.tensor, ROW_WARPS: gl.constexpr, WORD_WARPS: gl.constexpr) -> tuple:
-    """A stage's words, and beside each its group, as `dequantize` takes them."""
-    ROWS: gl.constexpr = ring.matrix.shape[1]
+def read_words(
+    ring: WeightRing, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, ROW_WARPS: gl.constexpr
+) -> tuple:
+    """The words of some of a stage's rows, and beside each its group, as `dequantize` takes them."""
     WORDS: gl.constexpr = ring.matrix.shape[2]
     GROUPS: gl.constexpr = ring.groups.shape[1]
-    words = ring.matrix.index(stage).load(_word_layout(ROWS, WORDS, ROW_WARPS, WORD_WARPS))
-    words = words.reshape([ROWS, GROUPS, WORDS // GROUPS])
-    groups = ring.groups.index(stage).permute((1, 0)).load(gl.SliceLayout(2, words.type.layout))
-    return gl.broadcast(words, groups[:, :, None])
+    layout: gl.constexpr = _word_layout(ROWS, WORDS, ROW_WARPS, gl.num_warps() // ROW_WARPS)
+    words = ring.matrix.index(stage).slice(FIRST, ROWS).load(layout).reshape([ROWS, GROUPS, WORDS // GROUPS])
+    groups = ring.groups.index(stage).slice(FIRST, ROWS, dim=1).permute((1, 0))
+    return gl.broadcast(words, groups.load(gl.SliceLayout(2, words.type.layout))[:, :, None])

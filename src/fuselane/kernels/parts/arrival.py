@@ -14,18 +14,17 @@ def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_splits(y: tl.tensor, place: tl.tensor, scratch: tuple, SPLITS: tl.constexpr) -> tuple:
-    """Add up `y` over SPLITS consecutive programs, in a fixed order. Returns whether this one holds the sum, and it.
+def sum_splits(y: tl.tensor, place: tl.tensor, scratch: tl.tuple, tile: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr) -> tuple:
+    """Add up a tile's `y` over its splits, in a fixed order. Returns whether this split holds the sum, and it.
 
     `place` numbers the elements of `y`.
     """
     partials, arrivals = scratch
-    tile = tl.program_id(0) // SPLITS
-    tl.store(partials + tl.program_id(0) * y.numel + place, y)
+    partials += tile * SPLITS * y.numel
+    tl.store(partials + split * y.numel + place, y)
     last = is_last(arrivals + tile, SPLITS)
     if last:
-        partials += tile * SPLITS * y.numel
         y = tl.load(partials + place, cache_modifier=".cg")  # past L1, since other processors wrote them
-        for split in tl.static_range(1, SPLITS):
-            y += tl.load(partials + split * y.numel + place, cache_modifier=".cg")
+        for other in tl.static_range(1, SPLITS):
+            y += tl.load(partials + other * y.numel + place, cache_modifier=".cg")
     return last, y

@@ -35,9 +35,8 @@ def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.t
     A group is its scale and zero point read as one integer.
     """
     if dtype != tl.float32 and on_nvidia_sm90():
-        w = tl.inline_asm_elementwise(
-            _eight_weights(dtype), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, groups], (dtype,) * 8, True, 1
-        )
+        operands: tl.constexpr = "=h," * 8 + "r,r"
+        w = tl.inline_asm_elementwise(_eight_weights(dtype), operands, [words, groups], (tl.int16,) * 8, True, 1)
     else:
         half: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int16
         scale = groups.to(half).to(dtype, bitcast=True)
@@ -49,6 +48,5 @@ def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.t
     high = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
     # [row, 32 inputs, word, pair, lane] to the inputs' natural order. In a tensor core's layout this moves nothing.
     ROWS: tl.constexpr = words.shape[0]
-    return tl.join(low, high).reshape([ROWS, words.numel // ROWS // 4, 4, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(
-        [ROWS, words.numel // ROWS * 8]
-    )
+    weights = tl.join(low, high).to(dtype, bitcast=True).reshape([ROWS, words.numel // ROWS // 4, 4, 4, 2])
+    return weights.permute([0, 1, 3, 2, 4]).reshape([ROWS, words.numel // ROWS * 8])

@@ -98,7 +98,7 @@ def _point(x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor, column
 
 @triton.jit
 def _step(
-    state: tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, scale: tl.tensor, edge: tuple | None, SLIDES: tl.constexpr
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, scale: tl.tensor, edge: tl.tuple, SLIDES: tl.constexpr
 ) -> tuple:
     """Fold a block of keys into the state. A block at an `edge` of what the tile sees is masked."""
     out, peak, total = state
@@ -114,7 +114,7 @@ def _load_block(
     k: Strided,
     v: Strided,
     tile: Tile,
-    place: tuple,
+    place: tl.tuple,
     key: tl.tensor,
     column: tl.tensor,
     DIM: tl.constexpr,
@@ -135,7 +135,7 @@ def _load_block(
 
 @triton.jit
 def _store(
-    out: Strided, lse: tl.tensor, extent: Extent, at: tuple, result: tuple, GROUP: tl.constexpr, DIM: tl.constexpr
+    out: Strided, lse: tl.tensor, extent: Extent, at: tl.tuple, result: tl.tuple, GROUP: tl.constexpr, DIM: tl.constexpr
 ) -> None:
     batch, token, head, real = at
     column = tl.arange(0, result[0].shape[1])
@@ -148,11 +148,11 @@ def _store(
 def _finish_split(
     out: Strided,
     lse: tl.tensor,
-    scratch: tuple,
+    scratch: tl.tuple,
     extent: Extent,
     tile: Tile,
     split: Split,
-    result: tuple,
+    result: tl.tuple,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
@@ -183,7 +183,7 @@ def _forward(
     plan: tl.tensor,
     page_table: tl.tensor,
     kv_lens: tl.tensor,
-    scratch: tuple,
+    scratch: tl.tuple,
     sequences: tl.tensor,
     q_rows: tl.tensor,
     k_rows: tl.tensor,

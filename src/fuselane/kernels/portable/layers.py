@@ -63,7 +63,7 @@ def _int4_product(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    scratch: tuple,
+    scratch: tl.tuple,
     tokens: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -96,7 +96,8 @@ def _int4_product(
         y = dot(weights, tl.load(x_rows + column, column < INPUTS, 0), y)
 
     if SPLITS > 1:
-        last, y = sum_splits(y, tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS), scratch, SPLITS)
+        place = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)
+        last, y = sum_splits(y, place, scratch, tile, tl.program_id(0) % SPLITS, SPLITS)
         if not last:
             return
     result = add_bias(y.T, bias, output[None, :], OUTPUTS)

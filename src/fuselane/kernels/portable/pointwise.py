@@ -67,7 +67,7 @@ def _rotate(
     q: tl.tensor,
     k_pages: tl.tensor,
     v_pages: tl.tensor,
-    norms: tuple,
+    norms: tl.tuple,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,

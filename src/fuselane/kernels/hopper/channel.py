@@ -1,0 +1,72 @@
+"""A producer warp hands stages of shared memory to consumer warps, round and round.
+
+Both sides count their turns from zero. Turn t uses stage t % stages, and its lap gives the barriers' phase.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+
+class Channel(NamedTuple):
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+class Stream(NamedTuple):
+    """A channel and the stages that it guards."""
+
+    tiles: gl.shared_memory_descriptor
+    channel: Channel
+
+
+@gluon.jit
+def stages_for(source: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_type.shape, source.layout)
+
+
+@gluon.jit
+def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=READERS)
+    fence_async_shared()
+    return Channel(full, empty)
+
+
+@gluon.jit
+def _place(channel: Channel, turn: gl.tensor) -> tuple:
+    turn = gl.to_tensor(turn).to(gl.uint32)  # signed division costs several more instructions
+    return (turn % channel.full.shape[0]).to(gl.int32), (turn // channel.full.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def reserve(channel: Channel, turn: gl.tensor) -> gl.tensor:
+    """Wait until the turn's stage is free, and return it."""
+    stage, phase = _place(channel, turn)
+    mbarrier.wait(channel.empty.index(stage), phase ^ 1)
+    return stage
+
+
+@gluon.jit
+def send(channel: Channel, stage: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The stage is full once BYTES have been copied under the barrier that this returns."""
+    mbarrier.expect(channel.full.index(stage), BYTES)
+    return channel.full.index(stage)
+
+
+@gluon.jit
+def receive(channel: Channel, turn: gl.tensor) -> gl.tensor:
+    """Wait until the turn's stage is full, and return it."""
+    stage, phase = _place(channel, turn)
+    mbarrier.wait(channel.full.index(stage), phase)
+    return stage
+
+
+@gluon.jit
+def release(channel: Channel, turn: gl.tensor, when: gl.tensor = True) -> None:
+    mbarrier.arrive(channel.empty.index(_place(channel, turn)[0]), pred=when)
