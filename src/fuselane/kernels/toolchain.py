@@ -140,3 +140,11 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     if INTERPRETED:  # which would multiply bf16's raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def settle(total: tl.tensor) -> tl.tensor:
+    """Finish a loop's `dot` within its turn. Left in flight, wgmma can see the next turn's left operand."""
+    if on_nvidia_sm90():
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
+    return total

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, stages_for
 from fuselane.kernels.hopper.dialect import async_load, describe
-from fuselane.kernels.hopper.weights import WeightRing, describe_weight, read_words, send_weights, weight_ring
+from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
 from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
@@ -50,8 +50,10 @@ class Work:
 
 def settings_for(product: Product) -> Settings:
     tokens = min(max(triton.next_power_of_2(product.x.shape[0]), 16), 256)
+    outputs, inputs = product.weight.shape
+    splits = max(min(gpu_of(product.x.device).processors // -(-outputs // 128), inputs // 1024), 1)
     if tokens <= 64:
-        return Settings(tokens, 128, 256, 64, 4, 4, 2, 2)
+        return Settings(tokens, 128, 256, 64, 4, 4, splits, 2)
     return Settings(tokens, 128, 256, 64, 2, 5, 1, 1)
 
 
@@ -118,6 +120,18 @@ def _produce_tokens(stream: Stream, x: gl.tensor, tokens: gl.tensor, WORK: gl.co
 
 
 @gluon.jit
+def _read_words(ring: WeightRing, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr) -> tuple:
+    """The words of some of a stage's rows, and beside each its group."""
+    WORDS: gl.constexpr = ring.matrix.shape[2]
+    GROUPS: gl.constexpr = ring.groups.shape[1]
+    words = ring.matrix.index(stage).slice(FIRST, ROWS).load(word_layout(ROWS, WORDS, 4, 1, WORDS))
+    words = words.reshape([ROWS, GROUPS, WORDS // GROUPS])
+    by_group: gl.constexpr = gl.SliceLayout(2, words.permute([1, 0, 2]).type.layout)
+    groups = ring.groups.index(stage).slice(FIRST, ROWS, dim=1).load(by_group)[:, :, None].permute([1, 0, 2])
+    return gl.broadcast(words, gl.convert_layout(groups, words.type.layout, assert_trivial=True))
+
+
+@gluon.jit
 def _pieces(words: gl.tensor, COUNT: gl.constexpr) -> tuple:
     """Cut [rows, ...] into COUNT runs of inputs, each [rows, 1, words]. No data moves."""
     ROWS: gl.constexpr = words.shape[0]
@@ -134,7 +148,7 @@ def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_
     ROWS: gl.constexpr = y.shape[0]
     PIECES: gl.constexpr = ring.matrix.shape[2] * 8 // x.tiles.shape[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, y.type.layout, 2)
-    all_words, all_groups = read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS, 4)
+    all_words, all_groups = _read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS)
     release(ring.channel, turn)
     words, groups = _pieces(all_words, PIECES), _pieces(all_groups, PIECES)
     sums, weights = y, ()

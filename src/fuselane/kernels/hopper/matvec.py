@@ -14,8 +14,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from fuselane.kernels.hopper.channel import receive, release
-from fuselane.kernels.hopper.weights import WeightRing, describe_weight, read_words, send_weights, weight_ring
-from fuselane.kernels.parts.int4 import dequantize
+from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
+from fuselane.kernels.parts.int4 import bare_codes, code_unit, lift, scale_and_zero
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, inverse_rms
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     chunk: int
     stages: int
     warps: int
-    per_processor: int
+    programs: int
     registers: int
 
 
@@ -37,18 +37,18 @@ def fits(product: Product) -> bool:
 
 
 def settings_for(product: Product) -> Settings:
-    return Settings(32, 1024 if isinstance(product.weight, Int4Weight) else 256, 4, 8, 1, 72)
+    return Settings(32, 1024 if isinstance(product.weight, Int4Weight) else 256, 4, 8, 132, 72 if product.x.shape[0] <= 2 else 128)
 
 
 def matvec(product: Product) -> Tensor:
     x, (outputs, inputs) = product.x, product.weight.shape
-    rows, chunk, stages, warps, per_processor, registers = settings_for(product)
+    rows, chunk, stages, warps, programs, registers = settings_for(product)
     tiles = -(-outputs // rows)
-    turns = -(-tiles // (per_processor * gpu_of(x.device).processors))
+    turns = -(-tiles // abs(programs))
     out = product.new_result()
     launch(
         _matvec,
-        -(-tiles // turns),
+        -(-tiles // turns) if programs > 0 else -programs,
         x.device,
         *describe_weight(product.weight, rows, chunk),
         *(x, *(product.norm or (None, None)), product.bias, product.residual, out, x.shape[0]),
@@ -76,6 +76,7 @@ def _stage_activations(
     INPUTS: gl.constexpr,
     TOKENS: gl.constexpr,
     CHUNK: gl.constexpr,
+    LIFTED: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     """Wait for x and put it, normalized, in shared memory as [chunks, TOKENS, CHUNK]."""
     CHUNKS: gl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
@@ -98,34 +99,62 @@ def _stage_activations(
         factor = inverse_rms(squares, INPUTS, eps)
     staged = gl.allocate_shared_memory(parts[0].dtype, [CHUNKS, TOKENS, CHUNK], _activation_layout(TOKENS, CHUNK))
     for i in gl.static_range(CHUNKS):
-        part = parts[i]
+        part = parts[i].to(gl.float32)
         if norm is not None:
-            part = (part.to(gl.float32) * factor * gains[i].to(gl.float32)).to(part.dtype)
-        staged.index(i).store(part)
+            part *= factor * gains[i].to(gl.float32)
+        if LIFTED:
+            part *= lift(column, staged.dtype)
+        staged.index(i).store(part.to(staged.dtype))
     return staged
 
 
 @gluon.jit
-def _multiply(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, x: gl.shared_memory_descriptor) -> gl.tensor:
-    """Add one chunk into sums [warps, rows, 8]. Fewer than eight tokens repeat across the columns."""
-    WARPS: gl.constexpr = sums.shape[0]
-    ROWS: gl.constexpr = sums.shape[1]
+def _columns(x: gl.shared_memory_descriptor, SPANS: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
+    """A chunk of activations as the right operand [spans, inputs, 8]. Fewer than eight tokens repeat."""
     TOKENS: gl.constexpr = x.shape[0]
-    SPAN: gl.constexpr = x.shape[1] // WARPS
-    left: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
-    right: gl.constexpr = gl.DotOperandLayout(1, sums.type.layout, 2)
+    SPAN: gl.constexpr = x.shape[1] // SPANS
+    right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
     # Running an operand's reshape backwards gives the layout in which to load it, so that no data moves after.
-    like_x = gl.zeros([WARPS, SPAN, 8], x.dtype, right).permute([2, 0, 1]).reshape([8 // TOKENS, TOKENS, WARPS * SPAN])
-    columns, _ = gl.broadcast(x.load(gl.SliceLayout(0, like_x.type.layout))[None, :, :], like_x)
-    columns = gl.convert_layout(columns.reshape([8, WARPS, SPAN]).permute([1, 2, 0]), right, assert_trivial=True)
-    if ring.matrix.dtype == x.dtype:
-        like_w = gl.zeros([WARPS, ROWS, SPAN], x.dtype, left).permute([1, 0, 2]).reshape([ROWS, WARPS * SPAN])
-        weights = ring.matrix.index(stage).load(like_w.type.layout)
-    else:
-        words, groups = read_words(ring, stage, 0, ROWS, 1)
-        weights = dequantize(words, groups, x.dtype)
-    weights = gl.convert_layout(weights.reshape([ROWS, WARPS, SPAN]).permute([1, 0, 2]), left, assert_trivial=True)
-    return mma_v2(weights, columns, sums)
+    like = gl.zeros([SPANS, SPAN, 8], x.dtype, right).permute([2, 0, 1]).reshape([8 // TOKENS, TOKENS, SPANS * SPAN])
+    columns, _ = gl.broadcast(x.load(gl.SliceLayout(0, like.type.layout))[None, :, :], like)
+    return gl.convert_layout(columns.reshape([8, SPANS, SPAN]).permute([1, 2, 0]), right, assert_trivial=True)
+
+
+@gluon.jit
+def _left(weights: gl.tensor, SPANS: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
+    """Weights [rows, inputs] as the left operand [spans, rows, inputs]."""
+    spans = weights.reshape([weights.shape[0], SPANS, weights.shape[1] // SPANS]).permute([1, 0, 2])
+    return gl.convert_layout(spans, gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
+
+
+@gluon.jit
+def _add_floats(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    SPANS: gl.constexpr = sums.shape[0]
+    ROWS: gl.constexpr = sums.shape[1]
+    SPAN: gl.constexpr = columns.shape[1]
+    mma: gl.constexpr = sums.type.layout
+    like = gl.zeros([SPANS, ROWS, SPAN], columns.dtype, gl.DotOperandLayout(0, mma, 2))
+    weights = ring.matrix.index(stage).load(like.permute([1, 0, 2]).reshape([ROWS, SPANS * SPAN]).type.layout)
+    return mma_v2(_left(weights, SPANS, mma), columns, sums)
+
+
+@gluon.jit
+def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """A span is a group, and adds scale * (codes . x - zero * ones . x): far fewer instructions than dequantizing."""
+    GROUPS: gl.constexpr = sums.shape[0]
+    ROWS: gl.constexpr = sums.shape[1]
+    WORDS: gl.constexpr = ring.matrix.shape[2]
+    mma: gl.constexpr = sums.type.layout
+    words = ring.matrix.index(stage).load(word_layout(ROWS, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
+    scale, zero = scale_and_zero(ring.groups.index(stage).load(gl.SliceLayout(2, mma))[:, :, None], columns.dtype)
+    dots = mma_v2(_left(bare_codes(words, columns.dtype), GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
+
+    ones = gl.full([16, WORDS], 0x11111111, gl.int32, word_layout(16, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
+    totals = mma_v2(_left(bare_codes(ones, columns.dtype), GROUPS, mma), columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma))
+    stacked = dots.reshape([GROUPS, ROWS // 16, 16, 8])  # each 16 rows have the same totals
+    totals = gl.convert_layout(totals, gl.SliceLayout(1, stacked.type.layout), assert_trivial=True)[:, None, :, :]
+    totals = gl.convert_layout(gl.broadcast(totals, stacked)[0].reshape(sums.shape), mma, assert_trivial=True)
+    return sums + scale * (dots - zero * totals)
 
 
 @gluon.jit
@@ -153,23 +182,32 @@ def _consume(
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = ring.matrix.shape[1]
     PAIR: gl.constexpr = 2 if GATED else 1
+    CODED: gl.constexpr = ring.matrix.dtype == gl.int32
+    SPANS: gl.constexpr = ring.groups.shape[1] if CODED else WARPS
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [2, 16], [WARPS, 1], [1, 0])
     by_column: gl.constexpr = gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0])
     gathered: gl.constexpr = gl.BlockedLayout([WARPS, 1, PAIR], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
 
-    activations = _stage_activations(before[0], before[1], before[2], tokens, INPUTS, TOKENS, CHUNK)
+    activations = _stage_activations(before[0], before[1], before[2], tokens, INPUTS, TOKENS, CHUNK, CODED)
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
         token = gl.arange(0, 8, gl.SliceLayout(1, by_column))
         column = row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, by_column))
         to = destination(after[2], after[1], token, column, tokens, OUTPUTS // PAIR)
-        sums = gl.zeros([WARPS, ROWS, 8], gl.float32, mma)
+        sums = gl.zeros([SPANS, ROWS, 8], gl.float32, mma)
         for chunk in range(activations.shape[0]):
-            sums = _multiply(sums, ring, receive(ring.channel, turn), activations.index(chunk))
+            columns = _columns(activations.index(chunk), SPANS, mma)
+            if CODED:
+                sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
+            else:
+                sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
             release(ring.channel, turn)
             turn += 1
-        y = gl.convert_layout(gl.sum(gl.convert_layout(sums.permute([0, 2, 1]), gathered), 0), by_output)
+        by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, 8]), 0).permute([0, 2, 1])
+        y = gl.convert_layout(gl.sum(gl.convert_layout(by_warp, gathered), 0), by_output)
+        if CODED:
+            y *= 1 / code_unit(activations.dtype)
         y = add_bias(y, after[0], row + gl.arange(0, ROWS, gl.SliceLayout(0, by_output))[None, :], OUTPUTS)
         deliver(gl.convert_layout(gate(y) if GATED else y, by_column), to)
 

@@ -43,30 +43,20 @@ def send_weights(
 
 
 @gluon.constexpr_function
-def _word_layout(rows: int, words: int, row_warps: int, word_warps: int) -> gl.DistributedLinearLayout:
-    """Thread c of quad r holds word c of each four, for rows r and r + 8: its own fragments once dequantized."""
+def word_layout(rows: int, words: int, row_warps: int, word_warps: int, span: int) -> gl.DistributedLinearLayout:
+    """Thread c of quad r holds word c of each four, for rows r and r + 8: its own fragments once dequantized.
+
+    Warps take turns, by 16 rows and by `span` words.
+    """
 
     def doubling(start: int, stop: int) -> list[int]:
         return [start << i for i in range((stop // start).bit_length() - 1)]
 
-    span = words // word_warps
+    own_words = doubling(4, span) + doubling(span * word_warps, words)
     return gl.DistributedLinearLayout(
-        reg_bases=[[8, 0]] + [[0, w] for w in doubling(4, span)] + [[r, 0] for r in doubling(16 * row_warps, rows)],
+        reg_bases=[[8, 0]] + [[0, w] for w in own_words] + [[r, 0] for r in doubling(16 * row_warps, rows)],
         lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[r, 0] for r in doubling(16, 16 * row_warps)] + [[0, w] for w in doubling(span, words)],
+        warp_bases=[[r, 0] for r in doubling(16, 16 * row_warps)] + [[0, w] for w in doubling(span, span * word_warps)],
         block_bases=[],
         shape=[rows, words],
     )
-
-
-@gluon.jit
-def read_words(
-    ring: WeightRing, stage: gl.tensor, FIRST: gl.constexpr, ROWS: gl.constexpr, ROW_WARPS: gl.constexpr
-) -> tuple:
-    """The words of some of a stage's rows, and beside each its group, as `dequantize` takes them."""
-    WORDS: gl.constexpr = ring.matrix.shape[2]
-    GROUPS: gl.constexpr = ring.groups.shape[1]
-    layout: gl.constexpr = _word_layout(ROWS, WORDS, ROW_WARPS, gl.num_warps() // ROW_WARPS)
-    words = ring.matrix.index(stage).slice(FIRST, ROWS).load(layout).reshape([ROWS, GROUPS, WORDS // GROUPS])
-    groups = ring.groups.index(stage).slice(FIRST, ROWS, dim=1).permute((1, 0))
-    return gl.broadcast(words, groups.load(gl.SliceLayout(2, words.type.layout))[:, :, None])

@@ -10,7 +10,7 @@ from fuselane.kernels.parts.int4 import dequantize
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.portable.pointwise import apply_gate, normalize, rotate
 from fuselane.kernels.problems import Int4Weight, Product
-from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, dot, gpu_of, launch
+from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, dot, gpu_of, launch, settle
 
 __all__ = ["linear", "linear_refusals", "rotate"]
 
@@ -93,7 +93,7 @@ def _int4_product(
         scales = tl.load(groups + first // GROUP * OUTPUTS + row, first < INPUTS, 0)
         weights = dequantize(packed.reshape([ROWS, CHUNK // SPAN, SPAN // 8]), scales, x.dtype.element_ty)
         column = chunk * CHUNK + tl.arange(0, CHUNK)[:, None]
-        y = dot(weights, tl.load(x_rows + column, column < INPUTS, 0), y)
+        y = settle(dot(weights, tl.load(x_rows + column, column < INPUTS, 0), y))
 
     if SPLITS > 1:
         place = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)

@@ -1,0 +1,156 @@
+"""The layer kernels against float64: on a GPU, or the portable ones in Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation
+from fuselane.ops import backends
+from tests.interpreter import INTERPRETED
+
+DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
+pytestmark = [] if INTERPRETED else pytest.mark.gpu
+
+
+@pytest.fixture(params=["portable"] if INTERPRETED else ["hopper", "portable"])
+def layers(request):
+    if reasons := backends.refusals(request.param, DEVICE, True):
+        pytest.skip(reasons[0])
+    return backends.load(request.param, "layers")
+
+
+def randn(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def weights(outputs, inputs, group, dtype):
+    """A weight, and its exact value."""
+    if group is None:
+        weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
+        return weight, weight.double()
+    groups = -(-inputs // group)
+    codes, zeros = (torch.randint(16, (outputs, n), device=DEVICE) for n in (inputs, groups))
+    scales = (randn(outputs, groups, dtype=torch.float32) * inputs**-0.5 / 6).to(dtype)
+    zero, scale = (x.double().repeat_interleave(group, 1)[:, :inputs] for x in (zeros, scales))
+    return Int4Weight.pack(codes, scales, zeros, group), (codes - zero) * scale
+
+
+def normalized(x, norm):
+    x = x.double()
+    return x if norm is None else x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
+
+
+def random_product(tokens, inputs, outputs, group, dtype, steps):
+    weight, exact = weights(outputs, inputs, group, dtype)
+    product = Product(
+        randn(tokens, inputs, dtype=dtype),
+        weight,
+        randn(outputs, dtype=dtype) if "bias" in steps else None,
+        Norm(randn(inputs, dtype=dtype), 1e-2) if "norm" in steps else None,
+        "gate" in steps,
+        randn(tokens, outputs // (2 if "gate" in steps else 1), dtype=dtype) if "residual" in steps else None,
+    )
+    return product, exact
+
+
+def run_and_check(layers, product, exact_weight):
+    """A row may be as far off as the roundings of its input, weights, sums and result allow."""
+    if reasons := layers.linear_refusals(product):
+        pytest.skip(reasons[0])
+    y = normalized(product.x, product.norm) @ exact_weight.T + (0 if product.bias is None else product.bias)
+    y = F.silu(y[:, 0::2]) * y[:, 1::2] if product.gated else y
+    y = y + (0 if product.residual is None else product.residual)
+    out = layers.linear(product)
+    assert (out.shape, out.dtype) == (y.shape, product.x.dtype)
+    allowed = max(torch.finfo(out.dtype).eps * (3 if product.gated else 1.5), 2e-6)
+    assert ((out - y).norm(dim=1) <= allowed * y.norm(dim=1)).all()
+    return out
+
+
+SMALL = [
+    (576, 200, 32, torch.bfloat16, "norm bias"),  # SmolLM2's 576 is no multiple of a chunk
+    (328, 136, 64, torch.float16, "norm gate"),  # nor is this of a group
+    (1152, 72, 128, torch.bfloat16, "residual"),
+    (200, 100, None, torch.float16, "norm bias gate residual"),
+]
+LARGE = [
+    (4096, 9000, 128, torch.bfloat16, "norm gate"),  # several tiles a program
+    (14336, 1024, 128, torch.float16, "bias residual"),  # many laps of a ring, and splits
+    (2048, 9001, None, torch.bfloat16, "norm"),
+]
+
+
+@pytest.mark.parametrize("tokens", [1, 20] if INTERPRETED else [1, 3, 8, 13, 50, 300])
+@pytest.mark.parametrize("case", SMALL if INTERPRETED else SMALL + LARGE, ids=lambda case: f"{case[0]}x{case[1]}")
+def test_linear_matches_float64(layers, tokens, case):
+    run_and_check(layers, *random_product(tokens, *case))
+
+
+def test_int4_in_float32(layers):
+    run_and_check(layers, *random_product(5, 576, 40, 32, torch.float32, "norm bias residual"))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_bf16_activations_of_any_size(layers, size):
+    product, exact = random_product(1, *SMALL[2])
+    run_and_check(layers, replace(product, x=product.x * size, residual=product.residual * size), exact)
+
+
+@pytest.mark.parametrize("tokens", [3, 13])
+def test_a_bad_token_spoils_only_itself(layers, tokens):
+    product, _ = random_product(tokens, *SMALL[0])
+    clean = layers.linear(product)
+    product.x[1] = torch.nan
+    others = torch.arange(tokens) != 1
+    assert torch.equal(layers.linear(product)[others], clean[others])
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter runs one program at a time")
+@pytest.mark.parametrize("tokens", [1, 13, 300])
+def test_a_chain_in_a_graph_gives_the_same_bits_every_time(layers, tokens):
+    """Kernels start before their inputs exist, and share counters: a race would show here."""
+    up, _ = random_product(tokens, 4096, 2 * 5120, 128, torch.bfloat16, "norm gate")
+    down, _ = random_product(tokens, 5120, 4096, 128, torch.bfloat16, "residual")
+
+    def chain(pause):
+        x = up.x
+        for _ in range(4):
+            hidden = layers.linear(replace(up, x=x))
+            pause()
+            x = layers.linear(replace(down, x=hidden, residual=x))
+            pause()
+        return x
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(lambda: None)
+    for _ in range(20):
+        out.zero_()
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype", "with_norms"),
+    [(9, 3, 64, torch.bfloat16, False), (28, 4, 128, torch.float16, True), (4, 2, 24, torch.float32, True)],
+)
+def test_rotation_matches_float64_and_writes_only_its_slots(heads, kv_heads, dim, dtype, with_norms):
+    slots = torch.tensor([5, -1, 0, 30], dtype=torch.int32, device=DEVICE)
+    qkv, angles = randn(4, heads + 2 * kv_heads, dim, dtype=dtype), randn(4, dim // 2, dtype=torch.float32)
+    cache = randn(2, 2, 16, kv_heads, dim, dtype=dtype)
+    norms = [Norm(randn(dim, dtype=dtype), 1e-2) if with_norms else None for _ in "qk"]
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+
+    def turned(x, norm):
+        z = torch.complex(*normalized(x, norm).chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
+        return torch.cat([z.real, z.imag], -1)
+
+    expected, kept = cache.double().flatten(1, 2), slots >= 0
+    expected[0, slots[kept]], expected[1, slots[kept]] = turned(k, norms[1])[kept], v[kept].double()
+    rotation = Rotation(qkv, torch.cat([angles.cos(), angles.sin()], 1), slots, *cache, *norms)
+    out = backends.load("portable", "layers").rotate(rotation)
+    tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 2e-6}
+    torch.testing.assert_close(out.double(), turned(q, norms[0]), **tolerance)
+    torch.testing.assert_close(cache.double().flatten(1, 2), expected, **tolerance)
