@@ -75,7 +75,7 @@ class Checkpoint:
             if self.folder is None:
                 return assemble(config, chosen.random(config, dtype, device))
             source = StoredWeights(read_headers(self.folder.weight_files(), config), config, dtype, device)
-            return assemble(config, source, lambda layer: chosen.convert(layer, config))
+            return assemble(config, source, chosen.converter)
         except torch.OutOfMemoryError:
             pass  # raised outside this block, or the error would keep the half-built model alive
         raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")

@@ -26,13 +26,13 @@ _QWEN = {
     "max_window_layers": 28,
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
-    "mistral": {"max_position_embeddings": 131072, "eos_token_id": 2, "num_key_value_heads": 8, "sliding_window": 4096},
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
 
-# Fields by which relatives of these families change the computation, and the values that leave it alone (as does null).
+# Fields by which related models change the computation, and the values that leave it alone, as null does.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
@@ -47,6 +47,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 # "dynamic" is unscaled up to max_position_embeddings, past which we never run.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_ROPE_INPUTS = {"hidden_size", "num_attention_heads", "max_position_embeddings", "original_max_position_embeddings"}
 
 
 def parse_config(fields: Fields) -> ModelConfig:
@@ -158,7 +159,7 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
 
     config = PreTrainedConfig(head_dim=head_dim)
     config.rope_parameters = rope
-    for key in fields.keys() & {"hidden_size", "num_attention_heads", *_CONTEXT_FIELDS}:
+    for key in fields.keys() & _ROPE_INPUTS:
         setattr(config, key, fields[key])
     try:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
@@ -170,9 +171,6 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"config.json: {name} {given!r} gives no frequencies: {reason}") from error
     return frequencies, float(gain), context
-
-
-_CONTEXT_FIELDS = ("max_position_embeddings", "original_max_position_embeddings")
 
 
 def _refuse_unless(fields: Fields, name: str, supported: tuple[Any, ...]) -> None:

@@ -35,10 +35,8 @@ class Folder:
         if not isinstance(model, str) or model.startswith((".", "/", "~")):
             raise NotFoundError(f"model {str(model)!r} is not a folder")
 
-        from huggingface_hub import snapshot_download
-
         with _hub_errors(f"model {model!r} is not a folder, and the hub did not supply it"):
-            return cls(Path(snapshot_download(model, allow_patterns=_SMALL_FILES)), model)
+            return cls(_fetch_small_files(model), model)
 
     def settings(self, name: str) -> dict[str, Any]:
         """An optional JSON file's content."""
@@ -95,6 +93,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def _fetch_small_files(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Silent(tqdm):  # the hub's bar would appear on every start, even with all files cached
+        def __init__(self, *arguments: Any, **options: Any):
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return Path(snapshot_download(repository, allow_patterns=_SMALL_FILES, tqdm_class=Silent))
 
 
 @contextmanager

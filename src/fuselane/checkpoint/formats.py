@@ -5,23 +5,22 @@ from typing import NamedTuple
 
 import torch
 
+from fuselane.checkpoint.layout import Converter
+from fuselane.checkpoint.quantizer import Int4Quantizer
 from fuselane.checkpoint.seeded import RandomInt4Weights, RandomWeights
 from fuselane.errors import ArgumentError
 from fuselane.model import int4
 from fuselane.model.config import ModelConfig
-from fuselane.model.llama import Layer
 
 
 class WeightFormat(NamedTuple):
-    convert: Callable[[Layer, ModelConfig], Layer]  # from float matrices
+    converter: Converter | None  # from float matrices
     matrix_bytes: Callable[[int, int, ModelConfig, torch.dtype], int]  # of outputs and inputs
     random: type[RandomWeights]
 
 
-_FLOAT = WeightFormat(
-    lambda layer, _: layer, lambda rows, inputs, _, dtype: rows * inputs * dtype.itemsize, RandomWeights
-)
-_FORMATS = {"int4": WeightFormat(int4.quantize_layer, int4.matrix_bytes, RandomInt4Weights)}
+_FLOAT = WeightFormat(None, lambda rows, inputs, _, dtype: rows * inputs * dtype.itemsize, RandomWeights)
+_FORMATS = {"int4": WeightFormat(Int4Quantizer, int4.matrix_bytes, RandomInt4Weights)}
 WEIGHT_FORMATS = tuple(_FORMATS)
 
 

@@ -13,6 +13,8 @@ from fuselane.progress import progress
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 Shapes = dict[str, tuple[int, ...]]
+# Given the config and the embedding, returns what converts each layer in turn.
+Converter = Callable[[ModelConfig, Tensor], Callable[[Layer], Layer]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,7 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
     return shapes
 
 
-def assemble(config: ModelConfig, source: Source, convert: Callable[[Layer], Layer] = lambda layer: layer) -> Llama:
+def assemble(config: ModelConfig, source: Source, converter: Converter | None = None) -> Llama:
     """Build the model, converting each layer before the next is read."""
 
     def norm(name: str, size: int) -> Norm:
@@ -94,10 +96,11 @@ def assemble(config: ModelConfig, source: Source, convert: Callable[[Layer], Lay
         norms = {name: norm(stored, config.head_dim) for name, stored in _head_norms(config, index).items()}
         return Layer(**linears, window=config.windows[index], **norms)
 
+    embedding, head = source.embedding_and_head()
+    convert = converter(config, embedding) if converter else lambda layer: layer
     layers = []
     with progress("Loading", config.layers) as advance:
         for index in range(config.layers):
             layers.append(convert(layer(index)))
             advance(1)
-    embedding, head = source.embedding_and_head()
     return Llama(config, embedding, layers, Linear(head, norm=norm(FINAL_NORM, config.hidden_size)))

@@ -18,6 +18,7 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 class Entry(NamedTuple):
     file: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -29,11 +30,11 @@ def read_headers(files: list[Path], config: ModelConfig) -> dict[str, Entry]:
         try:
             with safe_open(file, "pt") as stored:
                 slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118 (not a dict)
-                found = {name: Entry(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+                found = {name: Entry(file, name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"{file} is cut short or is no safetensors file ({error}); fetch it again") from error
-        for name in found.keys() & entries.keys():
-            raise CheckpointError(f"{name} is in both {entries[name].file} and {file}")
+        if repeated := found.keys() & entries.keys():
+            raise CheckpointError(f"{file} repeats {_some(repeated)} from another shard")
         # Older checkpoints carry RoPE tables, which the config determines.
         entries |= {name: entry for name, entry in found.items() if ".rotary_emb." not in name}
 
@@ -97,4 +98,4 @@ class StoredWeights:
     def _map(self, name: str) -> Tensor:
         """The file is mapped anew for each tensor, so that the pages already read leave the process."""
         with safe_open(self.entries[name].file, "pt") as stored:
-            return stored.get_tensor(name if name in stored.keys() else HEAD)  # noqa: SIM118
+            return stored.get_tensor(self.entries[name].name)

@@ -1,0 +1,90 @@
+"""Perplexity of `weights="int4"` at each group size, beside the unquantized model and bitsandbytes NF4.
+
+Weights are quantized in --dtype. Every model then runs in fp32, so that the weights are the only difference.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint.config import DTYPES
+from fuselane.checkpoint.quantizer import LINEARS, Int4Quantizer
+from fuselane.kernels.problems import Int4Weight, Norm
+from fuselane.model.batch import Batch, KVCache
+from fuselane.model.llama import Layer, Llama
+from fuselane.progress import progress
+
+WINDOWS, LENGTH = 8, 1024
+METHODS = ["float", "nf4", *(f"int4-{size}" for size in Int4Weight.GROUP_SIZES)]
+
+
+def nf4(layer: Layer) -> Layer:
+    """As transformers applies it: blocks of 64, each with an fp32 scale."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    def rounded(linear):
+        return replace(linear, weight=dequantize_4bit(*quantize_4bit(linear.weight, blocksize=64, quant_type="nf4")))
+
+    return replace(layer, **{name: rounded(getattr(layer, name)) for name in LINEARS})
+
+
+def widened(part):
+    """Any part of a model, in fp32."""
+    if isinstance(part, Int4Weight):
+        return part.dequantize().float()
+    if isinstance(part, torch.Tensor):
+        return part.float()
+    if isinstance(part, Norm):
+        return Norm(part.weight.float(), part.eps)
+    names = getattr(part, "__dataclass_fields__", ())
+    return replace(part, **{name: widened(getattr(part, name)) for name in names}) if names else part
+
+
+def converted(model: Llama, method: str) -> Llama:
+    if method.startswith("int4"):
+        layers = map(Int4Quantizer(model.config, model.embedding, int(method.removeprefix("int4-"))), model.layers)
+    else:
+        layers = map(nf4, model.layers) if method == "nf4" else model.layers
+    return Llama(model.config, model.embedding.float(), [widened(layer) for layer in layers], widened(model.head))
+
+
+def perplexity(model: Llama, windows: torch.Tensor, method: str) -> float:
+    cache = KVCache(model.config, LENGTH // 16, 16, model.dtype, model.device)
+    positions = torch.arange(LENGTH, dtype=torch.int32, device=model.device)
+    pages, offsets = positions[None, : LENGTH // 16], positions.new_tensor([0, LENGTH])
+    losses = []
+    with progress(method, len(windows)) as advance:
+        for window in windows.to(model.device):
+            hidden = model(Batch(window.int(), positions, positions, pages, offsets.diff(), offsets), cache)
+            losses.append(F.cross_entropy(model.head(hidden[:-1]), window[1:]))
+            advance(1)
+    return torch.stack(losses).mean().exp().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("text", type=Path, help="a UTF-8 file, such as WikiText-2's wiki.test.raw")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+
+    checkpoint = Checkpoint.open(arguments.model)
+    if checkpoint.tokenizer is None:
+        parser.error(f"{arguments.model} has no tokenizer")
+    ids = torch.tensor(checkpoint.tokenizer.encode(arguments.text.read_text(encoding="utf-8-sig")))
+    if len(ids) < WINDOWS * LENGTH:
+        parser.error(f"{arguments.text} has {len(ids)} tokens, and {WINDOWS * LENGTH} are needed")
+    windows = ids.unfold(0, LENGTH, len(ids) // WINDOWS)[:WINDOWS]
+    model = checkpoint.load(None, DTYPES[arguments.dtype], arguments.device, LENGTH)
+    for method in arguments.methods:
+        print(f"{method:10}{perplexity(converted(model, method), windows, method):.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Quantizing a model's layers as they load, with no data.
+
+Rounding hurts most in the weights of the few inputs that are always large. Those are a trait of the model more than
+of the text, so random tokens reveal them. Their columns are enlarged before rounding, and whatever produces those
+inputs is shrunk to match, which leaves the function as it was and costs nothing at run time.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuselane.kernels.problems import Norm
+from fuselane.model import int4
+from fuselane.model.batch import Batch, KVCache
+from fuselane.model.config import ModelConfig
+from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.ops.torch_layers import normalize
+
+LINEARS = ("qkv", "output", "gate_up", "down")
+PerInput = dict[str, Tensor]  # for each of LINEARS, [inputs]
+
+
+class Int4Quantizer:
+    """Call it on each float layer in turn."""
+
+    def __init__(self, config: ModelConfig, embedding: Tensor, group_size: int | None = None):
+        self.config, self.probe = config, Probe(config, embedding)
+        self.group_size = group_size or int4.group_size(config)
+
+    def __call__(self, layer: Layer) -> Layer:
+        importance = self.probe.measure(layer)
+        # Enlarging a column coarsens the rest of its group, so the root is a high one. No factor is under 1: the
+        # activations only shrink, and so cannot overflow float16.
+        layer, factors = enlarge(layer, {name: importance[name] ** (1 / 8) for name in LINEARS}, self.config)
+        rounded: dict[str, Any] = {}
+        for name in LINEARS:
+            linear = getattr(layer, name)
+            weight = int4.quantize(linear.weight, self.group_size, importance[name] / factors[name].square())
+            rounded[name] = replace(linear, weight=weight)
+        return replace(layer, **rounded)
+
+
+class Probe:
+    """A batch of seeded random tokens on its way through the layers."""
+
+    SEQUENCES, LENGTH, PAGE = 4, 64, 16
+
+    def __init__(self, config: ModelConfig, embedding: Tensor):
+        tokens = self.SEQUENCES * self.LENGTH
+        # Vocabularies are roughly in order of frequency, so ids follow Zipf's law, less its steep start.
+        draws = torch.rand(tokens, generator=torch.Generator().manual_seed(0))
+        ids = ((257**draws - 1) / 256 * (config.vocab_size - 1)).to(embedding.device, torch.int32)
+        slots = torch.arange(tokens, dtype=torch.int32, device=embedding.device)
+        page_table = slots[: tokens // self.PAGE].view(self.SEQUENCES, -1)
+        offsets = slots[: self.SEQUENCES + 1] * self.LENGTH
+        self.batch = Batch(ids, slots % self.LENGTH, slots, page_table, offsets.diff(), offsets)
+
+        one_layer = replace(config, max_context=self.LENGTH, windows=(None,))
+        [self.pages] = KVCache(one_layer, page_table.numel(), self.PAGE, embedding.dtype, embedding.device).layers
+        self.turns = Llama(one_layer, embedding, [], Linear(embedding)).turns[self.batch.positions]
+        self.x = embedding[ids]
+
+    def measure(self, layer: Layer) -> PerInput:
+        """Pass through the next layer, and return how much each input matters: 1 or more."""
+        watched: dict[str, Any] = {name: _Watched(getattr(layer, name)) for name in LINEARS}
+        self.x = replace(layer, **watched)(self.x, self.turns, self.batch, self.pages, last=False)
+        # Text wakes inputs that these tokens leave idle, so every input counts for twice the median besides.
+        ratios = {name: linear.power / (2 * linear.power.median()) for name, linear in watched.items()}
+        return {name: 1 + ratio.nan_to_num().clamp(max=1e7) for name, ratio in ratios.items()}
+
+
+class _Watched:
+    """Stands in for a Linear, and keeps the mean square of each input to its matrix."""
+
+    def __init__(self, linear: Linear):
+        self.linear = linear
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        self.power = normalize(x, self.linear.norm).float().square().mean(0)
+        return self.linear(x, residual)
+
+
+def enlarge(layer: Layer, factors: PerInput, config: ModelConfig) -> tuple[Layer, PerInput]:
+    """An equivalent float layer with its columns multiplied by about `factors`, and the factors that it really got."""
+    # The query heads of a group read the same values, and so must agree on their factors.
+    heads = factors["output"].view(config.kv_heads, -1, config.head_dim)
+    values = heads.log().mean(1, keepdim=True).exp()
+    factors = factors | {"output": values.expand_as(heads).flatten()}
+
+    def scaled(linear: Linear, columns: Tensor, rows: Tensor | None = None) -> Linear:
+        assert isinstance(linear.weight, Tensor)
+        dtype = linear.weight.dtype
+        weight, bias, norm = linear.weight * columns.to(dtype), linear.bias, linear.norm
+        if norm is not None:
+            norm = Norm(norm.weight / columns.to(dtype), norm.eps)
+        if rows is not None:
+            weight, bias = weight.div_(rows.to(dtype)[:, None]), None if bias is None else bias / rows.to(dtype)
+        return replace(linear, weight=weight, bias=bias, norm=norm)
+
+    value_rows = F.pad(values.flatten(), ((config.heads + config.kv_heads) * config.head_dim, 0), value=1)
+    up_rows = F.pad(factors["down"][:, None], (1, 0), value=1).flatten()
+    return replace(
+        layer,
+        qkv=scaled(layer.qkv, factors["qkv"], value_rows),
+        output=scaled(layer.output, factors["output"]),
+        gate_up=scaled(layer.gate_up, factors["gate_up"], up_rows),
+        down=scaled(layer.down, factors["down"]),
+    ), factors
