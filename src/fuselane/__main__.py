@@ -1,0 +1,4 @@
+from fuselane.cli import main
+
+if __name__ == "__main__":
+    main()

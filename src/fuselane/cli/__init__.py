@@ -1,0 +1,33 @@
+"""The command line: parse, call, print. Commands import torch only once they run, so that help is quick."""
+
+import sys
+import warnings
+
+import typer
+
+from fuselane.cli import bench, chat, generate, info
+from fuselane.cli.console import report
+from fuselane.errors import FuselaneError
+
+app = typer.Typer(
+    help="Fused flash attention, and a LLaMA engine built on it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: report("warning", message)
+            app(arguments, prog_name="fuselane")
+    except (FuselaneError, MemoryError) as error:
+        report("error", str(error) or "out of memory")
+        sys.exit(1)

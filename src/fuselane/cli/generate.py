@@ -1,0 +1,67 @@
+"""fuselane generate"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import fuselane
+from fuselane.cli import options
+from fuselane.cli.console import print_stream
+from fuselane.errors import ArgumentError, NotFoundError
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[list[str] | None, Option("--prompt", "-p", metavar="TEXT", help="May be repeated.")] = None,
+    prompts_file: Annotated[Path | None, Option(help="UTF-8 text with a prompt a line, run after any -p.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message, in the chat template.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print an object a line: text, token_ids, finish_reason.")] = False,
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    ignore_eos: options.IgnoreEos = False,
+    weights: options.Weights = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    max_context: options.MaxContext = None,
+    cache_tokens: options.CacheTokens = None,
+) -> None:
+    """Complete prompts of any lengths, as one batch."""
+    texts = (prompt or []) + ([] if prompts_file is None else _read_prompts(prompts_file))
+    if not texts:
+        raise ArgumentError("there is no prompt; give -p TEXT or --prompts-file FILE")
+    if "" in texts:
+        raise ArgumentError(f"prompt {texts.index('') + 1} is empty; give it some text")
+    settings = options.generation(max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+    llm = fuselane.LLM(
+        model, weights=weights, dtype=dtype, device=device, max_context=max_context, cache_tokens=cache_tokens
+    )
+    prompts: list[Any] = [llm.chat_prompt([{"role": "user", "content": text}]) if chat else text for text in texts]
+
+    if len(prompts) == 1 and not as_json:
+        print_stream(llm.stream(prompts[0], **settings))
+        return
+    for text, completion in zip(texts, llm.generate(prompts, **settings), strict=True):
+        print(json.dumps(asdict(completion)) if as_json else f"> {text}\n{completion.text}\n")
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise NotFoundError(f"--prompts-file {path} does not exist") from None
+    except OSError as error:
+        raise ArgumentError(f"--prompts-file {path} cannot be read: {error.strerror}") from None
+    except UnicodeError as error:
+        raise ArgumentError(f"--prompts-file {path} is not UTF-8 ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise ArgumentError(f"--prompts-file {path} holds NUL bytes, so it is not plain text; save it as UTF-8")
+    if not (prompts := [line for line in text.split("\n") if line.strip()]):
+        raise ArgumentError(f"--prompts-file {path} is empty; it needs a prompt a line")
+    return prompts
