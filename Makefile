@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest Triton that fuselane supports. It goes beside the one that torch brings, and PYTHONPATH picks it.
+OLD_TRITON := .venv/triton-3.6
+# Each worker has a core, so more threads would only wait for each other.
+WORKERS := OMP_NUM_THREADS=1
+PYTEST := -m pytest -q -n logical --maxprocesses 16 --dist worksteal
+
+.PHONY: demo test lint test-cpu test-interpreter test-old-triton test-gpu
+.NOTPARALLEL:
+
+demo: .venv/.installed
+	$(BIN)/fuselane generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-new-tokens 64 \
+		-p "What is the capital of France?" \
+		-p "Write a Python function that reverses a string." \
+		-p "I have eggs, flour, milk and half an hour before my guests arrive. Suggest one thing that I could cook."
+
+test: lint test-interpreter test-old-triton test-cpu
+
+lint: .venv/.installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# This also compiles every kernel for the H100, which needs no GPU.
+test-cpu: .venv/.installed-extras
+	$(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu"
+
+test-interpreter: .venv/.installed-extras
+	TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu" tests/ops tests/kernels
+
+test-old-triton: .venv/.installed-extras $(OLD_TRITON)/.installed
+	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu" tests/ops tests/kernels
+	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) $(WORKERS) $(BIN)/python $(PYTEST) tests/kernels
+
+# Installs nothing: it needs torch, transformers, pytest, pytest-xdist and hypothesis in $(PYTHON).
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	HF_HUB_OFFLINE=1 $(WORKERS) $(PYTHON) $(PYTEST) -m gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/.installed-extras: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --editable ".[bench,dev]"
+	touch .venv/.installed $@
+
+$(OLD_TRITON)/.installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLD_TRITON) "triton==3.6.*"
+	touch $@

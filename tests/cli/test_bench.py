@@ -1,0 +1,104 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fuselane
+from fuselane.bench import timing
+from fuselane.cli import main
+from tests.tiny import save_tiny
+
+SMALL = ["--lengths", "2x40", "--heads", "4", "--kv-heads", "2", "--dim", "16"]
+
+
+@pytest.fixture
+def bench(capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and returns its exit status, output and messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(["bench", *arguments, "--device", "cpu"])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def saved(name="rows.json"):
+    with open(name, newline="") as file:
+        return json.load(file) if name.endswith("json") else list(csv.DictReader(file))
+
+
+def test_importing_the_command_does_not_import_torch():
+    code = "import sys, fuselane.cli.bench; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(fuselane.__file__).parents[1]).returncode == 0
+
+
+def test_attention_prints_a_table_and_writes_files(bench):
+    status, out, _ = bench("attention", *SMALL, "--json", "rows.json", "--csv", "rows.csv")
+    assert status == 0
+    assert all(word in out for word in ("2x40", "sdpa", "TFLOP/s", "torch"))
+    assert [(row["engine"], row["heads"], row["keys"]) for row in saved()] == [("fuselane", 4, 80), ("sdpa", 4, 80)]
+    assert [float(row["seconds"]) for row in saved("rows.csv")] == [row["seconds"] for row in saved()]
+
+
+def test_a_failure_of_ours_sets_the_exit_status_once_the_rest_have_run(bench):
+    status, out, err = bench("attention", *SMALL, "--backend", "hopper", "--backend", "torch", "--json", "rows.json")
+    assert status == 1
+    assert "failed" in out
+    assert "backend 'hopper' cannot run" in err
+    assert ["seconds" in row for row in saved()] == [False, True, True]
+
+
+def test_an_interrupt_loses_no_row(bench, monkeypatch):
+    times = [1.0]
+
+    def eager(call, device):
+        if not times:
+            raise KeyboardInterrupt
+        return times.pop()
+
+    monkeypatch.setattr(timing, "eager", eager)
+    status, out, _ = bench("attention", *SMALL, "--json", "rows.json")
+    assert status == 130
+    assert "1,000,000" in out
+    assert len(saved()) == 1
+
+
+@pytest.mark.parametrize("source", [["=tiny"], ["--random", "=tiny"]])
+def test_e2e(bench, source):
+    save_tiny("=tiny", tokenizer=False)
+    flags = ["--workload", "batch-1", "--weights", "int4", "--peer", "transformers", "--repeats", "1"]
+    assert bench("e2e", *source, *flags, "--csv", "rows.csv")[0] == 0
+    rows = [(row["engine"], row["weights"], row["model"], "error" in row) for row in saved("rows.csv")]
+    assert rows == [("fuselane", "int4", "'=tiny", False), ("transformers", "", "'=tiny", False)]
+
+
+def test_linear(bench):
+    save_tiny("tiny", tokenizer=False)
+    assert bench("linear", "tiny", "--tokens", "3", "--each", "--peer", "none", "--json", "rows.json")[0] == 0
+    assert [row["case"] for row in saved()[::2]] == ["qkv x 3", "output x 3", "gate_up x 3", "down x 3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["attention", "sparse"], "no case matches 'sparse'; choose from dense-"),
+        (["attention", "--peer", "cudnn"], "no peer matches 'cudnn'; choose from sdpa, none"),
+        (["attention", "--backend", "fast"], "backend is 'fast'"),
+        (["attention", "--lengths", "3,4", "--layout", "dense"], "needs equal lengths"),
+        (["attention", *SMALL, "--page-size", "8"], "page_size applies to decode"),
+        (["attention", *SMALL, "--window", "0"], "window is 0"),
+        (["attention", *SMALL, "--json", "nowhere/rows.json"], "cannot write 'nowhere/rows.json'"),
+        (["linear", "llama-9"], "neither a config.json nor a preset"),
+        (["e2e"], "either a model or --random"),
+        (["e2e", "--random", "llama-3-8b", "--suite", "tpu"], "suite is 'tpu'"),
+    ],
+)
+def test_bad_arguments(bench, arguments, message):
+    status, out, err = bench(*arguments)
+    assert (status, out) == (1, "")
+    assert message in err
