@@ -167,7 +167,7 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
             context = min(max(context, int(rope["factor"] * rope["original_max_position_embeddings"])), 1 << 24)
         if not (frequencies.isfinite().all() and frequencies.min() > 0 and 0 < gain < math.inf):
             raise ValueError("they must be positive and finite")
-    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+    except (KeyError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"config.json: {name} {given!r} gives no frequencies: {reason}") from error
     return frequencies, float(gain), context

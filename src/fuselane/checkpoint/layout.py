@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -92,9 +92,9 @@ def assemble(config: ModelConfig, source: Source, converter: Converter | None = 
         return Linear(source.weight(projection), bias, before, projection.gated)
 
     def layer(index: int) -> Layer:
-        linears = {name: linear(projection) for name, projection in projections(config, index).items()}
-        norms = {name: norm(stored, config.head_dim) for name, stored in _head_norms(config, index).items()}
-        return Layer(**linears, window=config.windows[index], **norms)
+        parts: dict[str, Any] = {name: linear(projection) for name, projection in projections(config, index).items()}
+        parts |= {name: norm(stored, config.head_dim) for name, stored in _head_norms(config, index).items()}
+        return Layer(**parts, window=config.windows[index])
 
     embedding, head = source.embedding_and_head()
     convert = converter(config, embedding) if converter else lambda layer: layer

@@ -1,8 +1,9 @@
 """Text to token ids and back, on the tokenizers library. Only chat templates need transformers."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import tokenizers
@@ -77,19 +78,13 @@ class Tokenizer:
         """
         _check_texts([context, continuation])
         alone, joined = self.encode_batch([context.rstrip(), context + continuation])
-        shared = len(os.path.commonprefix([alone, joined])) if continuation else len(joined)
+        shared = sum(takewhile(bool, map(eq, alone, joined))) if continuation else len(joined)
         stand_ins = [token for token in (self._named("bos_token"), self.end_token) if token is not None]
         return joined[:shared] or stand_ins[:1], joined[shared:]
 
     def decoder(self, prompt_ids: Sequence[int]) -> "Decoder":
         """For the tokens that follow a prompt."""
-        # SentencePiece drops the space that opens a text. Behind a word, any word, it keeps it.
-        lead = [] if self._special.issuperset(prompt_ids) else self._word
-        skipped = len(self._core.decode(lead))
-        return Decoder(
-            lambda ids: self._core.decode(lead + ids)[skipped:],
-            lambda token: token in self._special or self._core.id_to_token(token) is None,
-        )
+        return Decoder(self._core, self._special, self._word, opening=self._special.issuperset(prompt_ids))
 
     def _split(self, texts: Sequence[str]) -> list[list[int]]:
         _check_texts(texts)
@@ -102,22 +97,23 @@ class Tokenizer:
 class Decoder:
     """Turns tokens into text as they come, holding back part of a character. Special tokens give no text."""
 
-    def __init__(self, decode: Callable[[list[int]], str], silent: Callable[[int], bool]):
-        self._decode, self._silent = decode, silent
+    def __init__(self, core: tokenizers.Tokenizer, special: set[int], word: list[int], opening: bool):
+        self._core, self._special, self._word = core, special, word
+        self._opening = opening  # no text has come before
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
-        if self._silent(token_id):
+        if token_id in self._special or self._core.id_to_token(token_id) is None:
             return ""
         self._held.append(token_id)
         text = self._decode(self._held)
         if not text.endswith(_UNFINISHED):
-            self._held = []
+            self._held, self._opening = [], False
             return text
         if len(self._held) > 8:  # probably not UTF-8 at all: only the last three bytes can still begin a character
             settled, last = self._decode(self._held[:-3]), self._held[-3:]
             if settled + self._decode(last) == text:
-                self._held = last
+                self._held, self._opening = last, False
                 return settled
         return ""
 
@@ -125,6 +121,11 @@ class Decoder:
         """Whatever is still held back."""
         held, self._held = self._held, []
         return self._decode(held)
+
+    def _decode(self, ids: list[int]) -> str:
+        # SentencePiece drops the space that opens a text. Behind a word, any word, it keeps it.
+        lead = [] if self._opening else self._word
+        return self._core.decode(lead + ids).removeprefix(self._core.decode(lead))
 
 
 def _read_core(folder: Folder) -> tokenizers.Tokenizer | None:
