@@ -26,11 +26,14 @@ FAMILIES = {"mistral": {}, "qwen3": {"attention_bias": True}}
 
 
 def assert_as_close(actual, plain, exact):
-    """Row by row, and apart for the decoded tokens, so that a few wrong ones cannot hide in the mean."""
+    """Over all, then in the worst row, then in its decoded tokens, so that a few wrong ones cannot hide in a mean."""
+
+    def worst(rows, part):
+        return max(distance([row[part]], [expected[part]]) for row, expected in zip(rows, exact, strict=True))
+
+    assert distance(actual, exact) <= 2 * distance(plain, exact)
     for part in slice(None), slice(-2, None):
-        allowed = 2 * distance([row[part] for row in plain], [row[part] for row in exact])
-        for row, expected in zip(actual, exact, strict=True):
-            assert distance([row[part]], [expected[part]]) <= allowed
+        assert worst(actual, part) <= 2 * worst(plain, part)
 
 
 def assert_like_the_cpu(model, rows):
