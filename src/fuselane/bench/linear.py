@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ def run(
 ) -> Iterator[Row]:
     """The four products together, with no norm, gate or residual; or with `each`, one by one."""
     source = RandomInt4Weights(config, dtype, device)
-    weights = {name: source.weight(projection) for name, projection in projections(config, 0).items()}
+    weights = {name: cast(Int4Weight, source.weight(shape)) for name, shape in projections(config, 0).items()}
     parts = {name: [weight] for name, weight in weights.items()} if each else {"layer": list(weights.values())}
     for tokens in token_counts:
         for part, members in parts.items():
