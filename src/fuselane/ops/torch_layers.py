@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation, Weight
+from fuselane.ops import cpu_products
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return x if norm is None else torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
 def linear_refusals(product: Product) -> list[str]:
@@ -16,23 +17,32 @@ def linear_refusals(product: Product) -> list[str]:
 
 
 def linear(product: Product) -> Tensor:
-    weight = product.weight.dequantize() if isinstance(product.weight, Int4Weight) else product.weight
-    y = F.linear(normalize(product.x, product.norm), weight, product.bias)
+    y = _multiply(normalize(product.x, product.norm), product.weight)
+    if product.bias is not None:
+        y = y + product.bias
     if product.gated:
-        y = F.silu(y[:, 0::2]) * y[:, 1::2]
+        y = F.silu(y[:, 0::2].contiguous()) * y[:, 1::2]  # only contiguous inputs get a vectorized exponential
     return y if product.residual is None else y.add_(product.residual)
 
 
+def _multiply(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, Int4Weight):
+        return cpu_products.int4_product(x, weight) if x.is_cpu else F.linear(x, weight.dequantize())
+    return F.linear(x, weight)
+
+
 def rotate(rotation: Rotation) -> Tensor:
-    kv_heads = rotation.k_pages.shape[2]
-    q, k, v = rotation.qkv.split([rotation.qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    cos, sin = rotation.turns[:, None].chunk(2, -1)
-
-    def turn(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
-
-    kept = rotation.slots >= 0
-    rotation.k_pages.flatten(0, 1)[rotation.slots[kept]] = turn(normalize(k, rotation.k_norm))[kept]
-    rotation.v_pages.flatten(0, 1)[rotation.slots[kept]] = v[kept]
-    return turn(normalize(q, rotation.q_norm))
+    """Queries and keys turn together: for a few tokens, the cost is in the number of operators."""
+    qkv, slots, (_, _, kv_heads, dim) = rotation.qkv, rotation.slots, rotation.k_pages.shape
+    heads = qkv.shape[1] - 2 * kv_heads
+    qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
+    if rotation.q_norm is not None:
+        qk = torch.cat([normalize(qk[:, :heads], rotation.q_norm), normalize(qk[:, heads:], rotation.k_norm)], 1)
+    (a, b), (cos, sin) = qk.chunk(2, 2), rotation.turns.unsqueeze(1).chunk(2, 2)
+    turned = torch.cat([(a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin)], 2)
+    q, k = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], 1)
+    if min(slots.tolist(), default=0) < 0:
+        slots, k, v = (x[slots >= 0] for x in (slots, k, v))
+    rotation.k_pages.view(-1, kv_heads, dim).index_put_((slots,), k)
+    rotation.v_pages.view(-1, kv_heads, dim).index_put_((slots,), v)
+    return q
