@@ -25,7 +25,7 @@ def draw_weight(outputs, inputs, group_size, dtype):
 @pytest.mark.parametrize("tokens", [0, 1, 2, 8, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "group_size"), [(192, 64, None), (1538, 576, None), (6, 40, 32), (2050, 576, 128)]
+    ("outputs", "inputs", "group_size"), [(192, 64, None), (1538, 576, None), (6, 40, 32), (3400, 576, 128)]
 )
 @pytest.mark.parametrize("fused", [False, True])
 def test_linear(tokens, dtype, outputs, inputs, group_size, fused):

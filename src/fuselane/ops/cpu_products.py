@@ -6,8 +6,21 @@ from torch import Tensor
 
 from fuselane.kernels.problems import Int4Weight
 
-_CHUNK = 2**20  # weights unpacked at once; they are still in cache when they are used
+_CHUNK = 2**21  # weights unpacked at once; they are still in cache when they are used
 _UNIT_SCALE = 0x3C00  # a scale of 1 and an offset of 0, as two float16
+_FEW_TOKENS = 4
+_HAS_MKL_AND_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def float_product(x: Tensor, weight: Tensor) -> Tensor:
+    """torch gives fp32 to MKL. On AMD's cores that gives a few tokens only one thread, and trails oneDNN on more."""
+    if not (_HAS_MKL_AND_ONEDNN and x.dtype is torch.float32 and x.numel()) or x.requires_grad or weight.requires_grad:
+        return F.linear(x, weight)
+    (tokens, inputs), threads = x.shape, torch.get_num_threads()
+    if tokens <= _FEW_TOKENS and not weight.shape[0] % threads:  # as a batch, each thread streams its share of rows
+        shares = torch.bmm(weight.view(threads, -1, inputs), x.T.expand(threads, inputs, tokens))
+        return shares.view(1, -1) if tokens == 1 else shares.view(-1, tokens).T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 def int4_product(x: Tensor, weight: Int4Weight) -> Tensor:
@@ -15,15 +28,18 @@ def int4_product(x: Tensor, weight: Int4Weight) -> Tensor:
     size, padded = weight.group_size, weight.words.shape[1] * 8
     wide = F.pad(x.float(), (0, padded - weight.inputs))
     # Codes unpack in the order in which they are stored, so x is put in that order instead.
-    shuffled = wide.unflatten(1, (-1, 4, 4, 2)).permute(0, 1, 3, 4, 2).flatten(1)
-    scales, zeros = weight.groups.float().unbind(2)
-    rows = max(_CHUNK // padded, len(x))
-    parts = [
-        F.linear(shuffled, _unpack(words).unflatten(1, (-1, size)).mul_(part[..., None]).flatten(1))
-        for words, part in zip(weight.words.split(rows), scales.T.split(rows), strict=True)
-    ]
-    sums = wide.unflatten(1, (-1, size)).sum(2)
-    return torch.cat(parts, 1).addmm_(sums, scales * zeros, alpha=-1).to(x.dtype)
+    wide = wide.unflatten(1, (-1, 4, 4, 2)).permute(0, 1, 3, 4, 2).flatten(1).unflatten(1, (-1, size))
+    scales, zeros = weight.groups.float().unbind(2)  # [groups, outputs]
+
+    def part(words: Tensor, scales: Tensor) -> Tensor:
+        codes = _unpack(words).unflatten(1, (-1, size))
+        if len(x) <= size // 8:  # each group's sum is scaled, as there are far fewer sums than weights
+            return torch.bmm(wide.transpose(0, 1), codes.permute(1, 2, 0)).mul_(scales[:, None]).sum(0)
+        return float_product(wide.flatten(1), codes.mul_(scales.T[..., None]).flatten(1))
+
+    rows = max(_CHUNK // padded, len(x), 1)
+    y = torch.cat(list(map(part, weight.words.split(rows), scales.split(rows, 1))), 1)
+    return y.addmm_(wide.sum(2), scales * zeros, alpha=-1).to(x.dtype)
 
 
 def _unpack(words: Tensor) -> Tensor:

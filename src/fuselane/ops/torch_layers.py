@@ -28,7 +28,7 @@ def linear(product: Product) -> Tensor:
 def _multiply(x: Tensor, weight: Weight) -> Tensor:
     if isinstance(weight, Int4Weight):
         return cpu_products.int4_product(x, weight) if x.is_cpu else F.linear(x, weight.dequantize())
-    return F.linear(x, weight)
+    return cpu_products.float_product(x, weight) if x.is_cpu else F.linear(x, weight)
 
 
 def rotate(rotation: Rotation) -> Tensor:
