@@ -12,8 +12,8 @@ SMALL = {"heads": 4, "kv_heads": 2, "dim": 64}
 CASES = [
     cases.parse("2x140").changed(**SMALL),
     cases.parse("70,3x9").changed(**SMALL),
-    cases.parse("70,3x9").changed(layout="decode", **SMALL),
     cases.parse("2x140").changed(layout="decode", **SMALL),
+    cases.parse("70,3x9").changed(layout="decode", **SMALL),
     cases.parse("70,3x9").changed(window=20, **SMALL),
     cases.parse("2x140").changed(causal=False, **SMALL),
 ]

@@ -109,19 +109,17 @@ def test_a_window_wider_than_int32(on):
     on.check("dense", [on.qkv(20, 30)], window=(2**40, 2**31 - 1))
 
 
-def test_a_graph_follows_new_lengths(on_gpu_kernels):
+@pytest.mark.parametrize("queries", [[1, 1], [40, 90]], ids=["decode", "prefill"])
+def test_a_graph_follows_new_lengths(on_gpu_kernels, queries):
     on = on_gpu_kernels
-    for queries in [1, 1], [40, 90]:
-        qs, ks, vs = zip(*(on.qkv(n, 900) for n in queries), strict=True)
-        q, cache = torch.cat(qs), paginate(ks, vs, 16)
-        options = {"cu_seqlens_q": None if queries == [1, 1] else offsets(queries, on.device), "return_lse": True}
-        if on.backend == "hopper" and queries == [1, 1]:
-            continue
-        on.paged(q, *cache, **options)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out, _ = on.paged(q, *cache, **options)
-        for lengths in [900, 95], [41, 700], [0, 900]:
-            cache[3].copy_(on.ints(lengths))
-            graph.replay()
-            for rows, query, k, v, n in zip(out.split(queries), qs, ks, vs, lengths, strict=True):
-                assert_attention(rows, query, k[:n], v[:n], causal=True)
+    qs, ks, vs = zip(*(on.qkv(n, 900) for n in queries), strict=True)
+    q, cache = torch.cat(qs), paginate(ks, vs, 16)
+    options = {"cu_seqlens_q": None if queries == [1, 1] else offsets(queries, on.device), "return_lse": True}
+    on.paged(q, *cache, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, _ = on.paged(q, *cache, **options)
+    for lengths in [900, 95], [41, 700], [0, 900]:
+        cache[3].copy_(on.ints(lengths))
+        graph.replay()
+        for rows, query, k, v, n in zip(out.split(queries), qs, ks, vs, lengths, strict=True):
+            assert_attention(rows, query, k[:n], v[:n], causal=True)
