@@ -154,3 +154,17 @@ def test_rotation_matches_float64_and_writes_only_its_slots(heads, kv_heads, dim
     tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 2e-6}
     torch.testing.assert_close(out.double(), turned(q, norms[0]), **tolerance)
     torch.testing.assert_close(cache.double().flatten(1, 2), expected, **tolerance)
+
+
+@pytest.mark.parametrize("width", [40, 5000])
+def test_take_rows(width):
+    table, index = randn(7, width, dtype=torch.bfloat16), torch.tensor([6, 0, 6, 3], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(backends.load("portable", "tokens").take_rows(table, index), table[index])
+
+
+@pytest.mark.parametrize("width", [100, 49157])
+def test_first_largest(width):
+    x = randn(5, width, dtype=torch.bfloat16)
+    x[1, -1], x[2, [width // 2, width // 3, -1]], x[3], x[4] = 9, 9, -torch.inf, torch.nan
+    out = backends.load("portable", "tokens").first_largest(x, torch.empty(5, dtype=torch.int32, device=DEVICE))
+    assert out.tolist() == [x[0].argmax(), width - 1, width // 3, 0, 0]

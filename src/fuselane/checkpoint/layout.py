@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fuselane.kernels.problems import Norm, Weight
 from fuselane.model.config import ModelConfig
-from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.model.linear import Linear
+from fuselane.model.llama import Layer, Llama
 from fuselane.progress import progress
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"

@@ -16,7 +16,8 @@ from fuselane.kernels.problems import Norm
 from fuselane.model import int4
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
-from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.model.linear import Linear
+from fuselane.model.llama import Layer, Llama
 from fuselane.ops.torch_layers import normalize
 
 LINEARS = ("qkv", "output", "gate_up", "down")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.engine.scheduler import Step
+from fuselane.ops.tokens import first_largest
 
 CONTROLS = ("temperature", "counters", "top_k", "top_p", "greedy")
 
@@ -54,7 +55,7 @@ def sample(
 ) -> None:
     """Write to `out` [rows] a token for each row of `logits` [rows, vocabulary]."""
     if temperature is None or counters is None:
-        best(logits, out)
+        first_largest(logits, out)
         return
     logits = _whole_blocks(logits)
     peak = logits.unflatten(1, (-1, _BLOCK)).amax(2).amax(1, keepdim=True)
@@ -68,14 +69,7 @@ def sample(
             weights *= _leading(ranks, weights, top_p[:, None] * total)
     _draw(weights.unflatten(1, (-1, _BLOCK)), counters, out)
     if greedy is not None:
-        out.copy_(torch.where(greedy.bool(), best(logits, torch.empty_like(out)), out))
-
-
-def best(logits: Tensor, out: Tensor) -> Tensor:
-    """The first of each row's largest logits."""
-    peaks, places = _whole_blocks(logits).unflatten(1, (-1, _BLOCK)).max(2)
-    block = peaks.argmax(1, keepdim=True)
-    return torch.add(places.gather(1, block)[:, 0], block[:, 0], alpha=_BLOCK, out=out)
+        out.copy_(torch.where(greedy.bool(), first_largest(logits, torch.empty_like(out)), out))
 
 
 def _whole_blocks(logits: Tensor) -> Tensor:

@@ -36,6 +36,9 @@ class Attention:
     kv_lens: Tensor | None = None  # [sequences]
     deterministic: bool = False
     return_lse: bool = False
+    # A promise that the index tensors, and all keys and values but the queries' own, are older than the last kernel
+    # that fuselane did not launch. They can then be read while earlier kernels still run.
+    settled: bool = False
 
     @property
     def sequences(self) -> int:

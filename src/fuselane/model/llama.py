@@ -5,24 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fuselane.kernels.problems import Norm, Product, Rotation, Weight
+from fuselane.kernels.problems import Attention, Norm, Rotation
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
-from fuselane.ops.attention import attention_paged
-from fuselane.ops.layers import linear, rotate
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    """A projection with the norm before it and the gate after it, so that one kernel can do all three."""
-
-    weight: Weight  # [outputs, inputs]
-    bias: Tensor | None = None
-    norm: Norm | None = None
-    gated: bool = False
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return linear(Product(x, self.weight, self.bias, self.norm, self.gated, residual))
+from fuselane.model.linear import Linear
+from fuselane.ops.attention import _run as run
+from fuselane.ops.layers import rotate
+from fuselane.ops.tokens import take_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +27,24 @@ class Layer:
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, pages: tuple[Tensor, Tensor], last: bool) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, turns.shape[1]))
         q = rotate(Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm))
-        window = None if self.window is None else (self.window - 1, 0)
-        attended = attention_paged(
-            q, *pages, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q, window=window
-        ).flatten(1)
+        attended = run(self._attention(q, batch, pages), None)[0].view(len(q), -1)
         if last and batch.wanted is not None:  # from here on, no token affects another
             x, attended = x.index_select(0, batch.wanted), attended.index_select(0, batch.wanted)
         x = self.output(attended, residual=x)
         return self.down(self.gate_up(x), residual=x)
+
+    def _attention(self, q: Tensor, batch: Batch, pages: tuple[Tensor, Tensor]) -> Attention:
+        return Attention(
+            q.unsqueeze(1 if batch.cu_seqlens_q is None else 0),
+            *pages,
+            scale=q.shape[2] ** -0.5,
+            left=None if self.window is None else self.window - 1,
+            right=0,
+            cu_seqlens_q=batch.cu_seqlens_q,
+            page_table=batch.page_table,
+            kv_lens=batch.kv_lens,
+            settled=True,
+        )
 
 
 class Llama:
@@ -61,8 +60,8 @@ class Llama:
 
     def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
         """Cache the batch's keys and values, and return [wanted tokens, hidden]."""
-        x = self.embedding.index_select(0, batch.token_ids)
         turns = self.turns.index_select(0, batch.positions)
+        x = take_rows(self.embedding, batch.token_ids)
         for layer, pages in zip(self.layers, cache.layers, strict=True):
             x = layer(x, turns, batch, pages, last=layer is self.layers[-1])
         return x

@@ -69,4 +69,12 @@ def receive(channel: Channel, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def release(channel: Channel, turn: gl.tensor, when: gl.tensor = True) -> None:
+    """For a stage that wgmma or the copy engine has finished reading."""
     mbarrier.arrive(channel.empty.index(_place(channel, turn)[0]), pred=when)
+
+
+@gluon.jit
+def release_after_loads(channel: Channel, turn: gl.tensor) -> None:
+    """For a stage that was loaded into registers. With no fence, the next copy can overtake a slow load."""
+    fence_async_shared()
+    release(channel, turn)

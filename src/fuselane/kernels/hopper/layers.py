@@ -16,7 +16,9 @@ def linear_refusals(product: Product) -> list[str]:
         return [f"it takes float16 or bfloat16, not {x.dtype}"]
     if not isinstance(weight, Int4Weight) and not fits(product):
         return ["cuBLAS is faster on 16-bit weights for this many tokens"]
-    if not all(map(copyable, (x, weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,))):
+    if not all(
+        map(copyable, (x, weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,))
+    ):
         return ["it takes rows that start on 16-byte boundaries"]
     return []
 

@@ -15,11 +15,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, stages_for
+from fuselane.kernels.hopper.channel import (
+    Stream,
+    open_channel,
+    receive,
+    release,
+    release_after_loads,
+    reserve,
+    send,
+    stages_for,
+)
 from fuselane.kernels.hopper.dialect import async_load, describe
 from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
 from fuselane.kernels.parts.arrival import sum_splits
-from fuselane.kernels.parts.int4 import dequantize
+from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.problems import Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
@@ -33,7 +42,7 @@ class Settings(NamedTuple):
     weight_stages: int
     token_stages: int
     splits: int
-    per_processor: int
+    registers: int
 
 
 @dataclass(frozen=True)
@@ -53,20 +62,19 @@ def settings_for(product: Product) -> Settings:
     outputs, inputs = product.weight.shape
     splits = max(min(gpu_of(product.x.device).processors // -(-outputs // 128), inputs // 1024), 1)
     if tokens <= 64:
-        return Settings(tokens, 128, 256, 64, 4, 4, splits, 2)
-    return Settings(tokens, 128, 256, 64, 2, 5, 1, 1)
+        return Settings(tokens, 128, 256, 64, 4, 4, splits, 80)
+    return Settings(tokens, 128, 256, 64, 2, 5, 1, 168)
 
 
 def matmul(x: Tensor, product: Product) -> Tensor:
     """`x` is the product's, already normalized."""
     outputs, inputs = product.weight.shape
-    tokens, rows, chunk, piece, weight_stages, token_stages, splits, per_processor = settings_for(product)
+    tokens, rows, chunk, piece, weight_stages, token_stages, splits, registers = settings_for(product)
     tiles = -(-x.shape[0] // tokens) * -(-outputs // rows)
-    registers = 168 // per_processor // 8 * 8
     out = product.new_result()
     launch(
         _matmul,
-        min(tiles * splits, per_processor * gpu_of(x.device).processors),
+        gpu_of(x.device).processors,
         x.device,
         *(*describe_weight(product.weight, rows, chunk), describe(x, [tokens, piece])),
         *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device)),
@@ -91,13 +99,17 @@ def _locate(tokens: gl.tensor, WORK: gl.constexpr, job: gl.tensor) -> tuple:
     """
     ROW_TILES: gl.constexpr = (WORK.outputs + WORK.tile_rows - 1) // WORK.tile_rows
     tile, split = job // WORK.splits, job % WORK.splits
-    i, j = tl.swizzle2d(tile // ROW_TILES, tile % ROW_TILES, gl.cdiv(tokens, WORK.tile_tokens), gl.to_tensor(ROW_TILES), 8)
+    i, j = tl.swizzle2d(
+        tile // ROW_TILES, tile % ROW_TILES, gl.cdiv(tokens, WORK.tile_tokens), gl.to_tensor(ROW_TILES), 8
+    )
     first_chunk, end_chunk = split * WORK.chunks // WORK.splits, (split + 1) * WORK.chunks // WORK.splits
     return i * WORK.tile_tokens, j * WORK.tile_rows, first_chunk, end_chunk
 
 
 @gluon.jit
-def _produce_weights(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, tokens: gl.tensor, WORK: gl.constexpr) -> None:
+def _produce_weights(
+    ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, tokens: gl.tensor, WORK: gl.constexpr
+) -> None:
     turn = 0
     for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
         _, row, first_chunk, end_chunk = _locate(tokens, WORK, job)
@@ -149,14 +161,15 @@ def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_
     PIECES: gl.constexpr = ring.matrix.shape[2] * 8 // x.tiles.shape[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, y.type.layout, 2)
     all_words, all_groups = _read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS)
-    release(ring.channel, turn)
     words, groups = _pieces(all_words, PIECES), _pieces(all_groups, PIECES)
     sums, weights = y, ()
     for i in gl.static_range(PIECES):
         weights += (gl.convert_layout(dequantize(words[i], groups[i], x.tiles.dtype), operand, assert_trivial=True),)
         columns = x.tiles.index(receive(x.channel, turn * PIECES + i)).permute((1, 0))
         sums = warpgroup_mma(weights[i], columns, sums, is_async=True)
-        if i > 0:
+        if i == 0:
+            release_after_loads(ring.channel, turn)
+        else:
             warpgroup_mma_wait(1, (weights[i - 1],))  # naming an operand keeps its registers intact until now
             release(x.channel, turn * PIECES + i - 1)
     y, _ = warpgroup_mma_wait(0, (sums, weights[PIECES - 1]))
@@ -165,7 +178,20 @@ def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_
 
 
 @gluon.jit
-def _finish(y: gl.tensor, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, first_token: gl.tensor, first_row: gl.tensor) -> None:
+def _sum_splits(y: gl.tensor, scratch: gl.tuple, tile: gl.tensor, split: gl.tensor, SPLITS: gl.constexpr) -> tuple:
+    """Sums travel in the order of the registers that hold them, so that a warp moves whole cache lines."""
+    ROWS: gl.constexpr = y.shape[0]
+    TOKENS: gl.constexpr = y.shape[1]
+    flat = y.reshape([ROWS // 16, 2, 8, TOKENS // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([ROWS * TOKENS])
+    last, flat = sum_splits(flat, gl.arange(0, ROWS * TOKENS, flat.type.layout), scratch, tile, split, SPLITS)
+    total = flat.reshape([TOKENS // 8, ROWS // 16, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([ROWS, TOKENS])
+    return last, gl.convert_layout(total, y.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _finish(
+    y: gl.tensor, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, first_token: gl.tensor, first_row: gl.tensor
+) -> None:
     """Deliver sums [rows, tokens]."""
     ROWS: gl.constexpr = y.shape[0]
     PAIR: gl.constexpr = 2 if WORK.gated else 1
@@ -181,7 +207,13 @@ def _finish(y: gl.tensor, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr
 
 @gluon.jit
 def _consume(
-    ring: WeightRing, x: Stream, after: gl.tuple, scratch: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, ME: gl.constexpr
+    ring: WeightRing,
+    x: Stream,
+    after: gl.tuple,
+    scratch: gl.tuple,
+    tokens: gl.tensor,
+    WORK: gl.constexpr,
+    ME: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = WORK.tile_rows // 2
     TOKENS: gl.constexpr = WORK.tile_tokens
@@ -196,10 +228,9 @@ def _consume(
             turn += 1
         last = True
         if WORK.splits > 1:
-            place = gl.arange(0, ROWS, gl.SliceLayout(1, mma))[:, None] * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(0, mma))[None, :]
-            last, y = sum_splits(y, place, scratch, job // WORK.splits * 2 + ME, job % WORK.splits, WORK.splits)
+            last, y = _sum_splits(y, scratch, job // WORK.splits * 2 + ME, job % WORK.splits, WORK.splits)
         if last:
-            _finish(y, after, tokens, WORK, first_token, first_row + ME * ROWS)
+            _finish(y * (1 / weight_unit(x.tiles.dtype)), after, tokens, WORK, first_token, first_row + ME * ROWS)
 
 
 @gluon.jit(do_not_specialize=["tokens"])

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from fuselane.kernels.hopper.channel import receive, release
+from fuselane.kernels.hopper.channel import receive, release_after_loads
 from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
 from fuselane.kernels.parts.int4 import bare_codes, code_unit, lift, scale_and_zero
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, inverse_rms
@@ -26,7 +26,6 @@ class Settings(NamedTuple):
     chunk: int
     stages: int
     warps: int
-    programs: int
     registers: int
 
 
@@ -37,18 +36,23 @@ def fits(product: Product) -> bool:
 
 
 def settings_for(product: Product) -> Settings:
-    return Settings(32, 1024 if isinstance(product.weight, Int4Weight) else 256, 4, 8, 132, 72 if product.x.shape[0] <= 2 else 128)
+    return Settings(
+        *((32, 1024) if isinstance(product.weight, Int4Weight) else (16, 512)),
+        4,
+        8,
+        72 if product.x.shape[0] <= 2 else 128,
+    )
 
 
 def matvec(product: Product) -> Tensor:
     x, (outputs, inputs) = product.x, product.weight.shape
-    rows, chunk, stages, warps, programs, registers = settings_for(product)
-    tiles = -(-outputs // rows)
-    turns = -(-tiles // abs(programs))
+    rows, chunk, stages, warps, registers = settings_for(product)
+    programs = gpu_of(x.device).processors
+    turns = -(-outputs // (rows * programs))
     out = product.new_result()
     launch(
         _matvec,
-        -(-tiles // turns) if programs > 0 else -programs,
+        programs,
         x.device,
         *describe_weight(product.weight, rows, chunk),
         *(x, *(product.norm or (None, None)), product.bias, product.residual, out, x.shape[0]),
@@ -150,7 +154,9 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
     dots = mma_v2(_left(bare_codes(words, columns.dtype), GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
 
     ones = gl.full([16, WORDS], 0x11111111, gl.int32, word_layout(16, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
-    totals = mma_v2(_left(bare_codes(ones, columns.dtype), GROUPS, mma), columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma))
+    totals = mma_v2(
+        _left(bare_codes(ones, columns.dtype), GROUPS, mma), columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma)
+    )
     stacked = dots.reshape([GROUPS, ROWS // 16, 16, 8])  # each 16 rows have the same totals
     totals = gl.convert_layout(totals, gl.SliceLayout(1, stacked.type.layout), assert_trivial=True)[:, None, :, :]
     totals = gl.convert_layout(gl.broadcast(totals, stacked)[0].reshape(sums.shape), mma, assert_trivial=True)
@@ -158,7 +164,9 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
 
 
 @gluon.jit
-def _produce(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, CHUNKS: gl.constexpr, OUTPUTS: gl.constexpr) -> None:
+def _produce(
+    ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, CHUNKS: gl.constexpr, OUTPUTS: gl.constexpr
+) -> None:
     ROWS: gl.constexpr = ring.matrix.shape[1]
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
@@ -202,7 +210,7 @@ def _consume(
                 sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
             else:
                 sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
-            release(ring.channel, turn)
+            release_after_loads(ring.channel, turn)
             turn += 1
         by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, 8]), 0).permute([0, 2, 1])
         y = gl.convert_layout(gl.sum(gl.convert_layout(by_warp, gathered), 0), by_output)

@@ -51,7 +51,9 @@ def _as_boxes(tile: gl.shared_memory_descriptor, x: Rows) -> gl.shared_memory_de
 
 
 @gluon.jit
-def load_rows(x: Rows, corners: gl.tuple, landed: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
+def load_rows(
+    x: Rows, corners: gl.tuple, landed: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
+) -> None:
     """Fill `tile` from the top down, with a box's worth of rows from each corner."""
     boxes = _as_boxes(tile, x)
     for part in gl.static_range(len(corners)):

@@ -14,7 +14,9 @@ def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_splits(y: tl.tensor, place: tl.tensor, scratch: tl.tuple, tile: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr) -> tuple:
+def sum_splits(
+    y: tl.tensor, place: tl.tensor, scratch: tl.tuple, tile: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr
+) -> tuple:
     """Add up a tile's `y` over its splits, in a fixed order. Returns whether this split holds the sum, and it.
 
     `place` numbers the elements of `y`.

@@ -6,27 +6,44 @@ import triton.language as tl
 from fuselane.kernels.toolchain import on_nvidia_sm90
 
 
-@triton.constexpr_function
-def _eight_weights(dtype: tl.dtype) -> str:
-    """PTX for a word's eight weights, in 15 instructions and with no integer conversion.
+# A float's lowest bit patterns are the multiples of its smallest value. So a nibble needs only masking to become a
+# number, with no integer conversion, and may even stay in the upper half of its byte, where it counts 16 times.
+_PAIRS = [f"and.b32 t, {word}, {mask};" for word in ("$8", "high") for mask in ("0x000f000f", "0x00f000f0")]
 
-    A code set into the mantissa of 128 (bf16) or 1024 (fp16) reads as that number plus the code. Subtracting the
-    number plus the zero point is exact, so the only rounding is the product with the scale.
-    """
-    kind, magic = ("bf16x2", "0x43004300") if dtype == tl.bfloat16 else ("f16x2", "0x64006400")
-    group = f"mov.b32 {{s, z}}, $9; mov.b32 ss, {{s, s}}; mov.b32 zz, {{z, z}}; mov.b32 t, {magic};"
-    pairs = (
-        f"shr.u32 t, $8, {4 * i}; lop3.b32 t, t, 0x000f000f, {magic}, 0xea;"
-        f"sub.{kind} t, t, zz; mul.{kind} t, t, ss; mov.b32 {{${2 * i}, ${2 * i + 1}}}, t;"
-        for i in range(4)
+
+def _ptx(setup: str, pairs: list[str]) -> str:
+    """A block that makes the eight results of word $8, each pair of them in t."""
+    steps = "".join(f"{pair} mov.b32 {{${2 * i}, ${2 * i + 1}}}, t;" for i, pair in enumerate(pairs))
+    return f"{{ .reg .b16 s, z; .reg .b32 t, high, ss, zz, s0, s1; shr.u32 high, $8, 8; {setup} {steps} }}"
+
+
+def _times(result: str, factor: str, power: int, sign: int = 0) -> str:
+    bits = (sign << 15 | 127 + power << 7) * 0x10001
+    return f"mov.b32 t, {bits:#x}; mul.bf16x2 {result}, {factor}, t;"
+
+
+_GROUP = "mov.b32 {s, z}, $9; mov.b32 ss, {s, s}; mov.b32 zz, {z, z};"
+_EIGHT_CODES = tl.constexpr(_ptx("", _PAIRS))
+# One FMA a pair: code * scale - zero * scale. A scale cannot grow by the whole 2^133, hence `weight_unit`.
+_EIGHT_BF16 = tl.constexpr(
+    _ptx(
+        _GROUP
+        + _times("s0", "ss", 117)
+        + _times("s1", "ss", 113)
+        + _times("zz", "zz", -16, 1)
+        + "mul.bf16x2 zz, zz, ss;",
+        [f"{pair} fma.rn.bf16x2 t, t, s{i % 2}, zz;" for i, pair in enumerate(_PAIRS)],
     )
-    return f"{{ .reg .b16 s, z; .reg .b32 t, ss, zz; {group} add.{kind} zz, zz, t; {''.join(pairs)} }}"
-
-
-_EIGHT_CODES = tl.constexpr(
-    "{ .reg .b32 t, high; shr.u32 high, $8, 8;"
-    "and.b32 t, $8, 0x000f000f; mov.b32 {$0, $1}, t; and.b32 t, $8, 0x00f000f0; mov.b32 {$2, $3}, t;"
-    "and.b32 t, high, 0x000f000f; mov.b32 {$4, $5}, t; and.b32 t, high, 0x00f000f0; mov.b32 {$6, $7}, t; }"
+)
+# fp16 lacks the range for that. Set into the mantissa of 1024, a code reads as 1024 + code.
+_EIGHT_FP16 = tl.constexpr(
+    _ptx(
+        _GROUP + "mov.b32 t, 0x64006400; add.f16x2 zz, zz, t;",
+        [
+            f"shr.u32 t, $8, {4 * i}; lop3.b32 t, t, 0x000f000f, 0x64006400, 0xea; sub.f16x2 t, t, zz; mul.f16x2 t, t, ss;"
+            for i in range(4)
+        ],
+    )
 )
 _EIGHT_RESULTS = tl.constexpr("=h," * 8)
 
@@ -52,10 +69,13 @@ def scale_and_zero(groups: tl.tensor, dtype: tl.constexpr) -> tuple:
 
 @triton.jit
 def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Weights [rows, inputs] from words [rows, groups, words of a group] and groups [rows, groups, 1]."""
+    """Weights [rows, inputs] from words [rows, groups, words of a group] and groups [rows, groups, 1].
+
+    They come multiplied by `weight_unit`.
+    """
     if dtype != tl.float32 and on_nvidia_sm90():
-        operands: tl.constexpr = _EIGHT_RESULTS + "r,r"
-        w = tl.inline_asm_elementwise(_eight_weights(dtype), operands, [words, groups], (tl.int16,) * 8, True, 1)
+        ptx: tl.constexpr = _EIGHT_BF16 if dtype == tl.bfloat16 else _EIGHT_FP16
+        w = tl.inline_asm_elementwise(ptx, _EIGHT_RESULTS + "r,r", [words, groups], (tl.int16,) * 8, True, 1)
     else:
         scale, zero = scale_and_zero(groups, dtype)
         w = ()
@@ -64,20 +84,21 @@ def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.t
     return _in_order(w, dtype)
 
 
+@triton.constexpr_function
+def weight_unit(dtype: tl.dtype) -> float:
+    return 2.0**-16 if dtype == tl.bfloat16 and on_nvidia_sm90() else 1.0
+
+
 @triton.jit
 def bare_codes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The codes [rows, inputs] as floats, in 5 instructions a word, for a kernel that scales sums instead of weights.
-
-    A float's lowest bit patterns are the multiples of its smallest value, so a nibble needs only masking, and may
-    stay in the upper half of its byte. `lift` makes up for both.
-    """
+    """The codes [rows, inputs] as tiny floats, in 5 instructions a word. See `lift` and `code_unit`."""
     w = tl.inline_asm_elementwise(_EIGHT_CODES, _EIGHT_RESULTS + "r", [words], (tl.int16,) * 8, True, 1)
     return _in_order(w, dtype)
 
 
 @triton.jit
 def lift(column: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The power of two for activations that meet `bare_codes`. It keeps bf16's products within fp32's range."""
+    """The factor for activations that meet `bare_codes`: it evens out the nibbles, and keeps products in range."""
     return tl.where(column & 8 == 0, 1.0, 1 / 16) * (2.0**64 if dtype == tl.bfloat16 else 1.0)
 
 

@@ -37,8 +37,12 @@ def key_blocks(window: Window, first_query: tl.tensor, last_query: tl.tensor, BL
 def hide(
     scores: tl.tensor, window: Window, query: tl.tensor, first_key: tl.tensor, column: tl.tensor, SLIDES: tl.constexpr
 ) -> tl.tensor:
-    """Mask scores [rows, columns]. Bounds move rather than `column`, which thus folds into immediates."""
-    seen = column[None, :] <= (tl.minimum(query + window.ahead, window.keys - 1) - first_key)[:, None]
+    """Mask scores [rows, columns].
+
+    Only two bits of a column depend on the thread. With those moved into the bounds, the rest are immediates.
+    """
+    fixed, origin = (column & ~6)[None, :], first_key + (column & 6)[None, :]
+    seen = fixed <= tl.minimum(query + window.ahead, window.keys - 1)[:, None] - origin
     if SLIDES:
-        seen &= column[None, :] >= (query + window.behind - first_key)[:, None]
+        seen &= fixed >= (query + window.behind)[:, None] - origin
     return tl.where(seen, scores, float("-inf"))

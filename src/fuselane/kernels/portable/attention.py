@@ -1,29 +1,26 @@
 """Attention forward in plain Triton: one loop for dense, ragged and paged inputs, prefill and decode."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from fuselane.kernels.counters import counters
-from fuselane.kernels.parts.arrival import is_last
 from fuselane.kernels.parts.softmax import LOG2_E, NO_PEAK, absorb, log_sum_exp, normalizer
+from fuselane.kernels.parts.splits import (
+    MOST_SEQUENCES,
+    finish_segment,
+    segment_scratch,
+    splittable,
+    start_walk,
+    take_segment,
+)
+from fuselane.kernels.parts.tensors import Strided, load_queries, point, store_result
 from fuselane.kernels.parts.tiles import Extent, Tile, clamp, cut, find_tile, query_span
-from fuselane.kernels.parts.visibility import UNBOUNDED, Window, hide, key_blocks, window_of
-from fuselane.kernels.portable.splits import MOST_SEQUENCES, Split, find_split, merge
+from fuselane.kernels.parts.visibility import UNBOUNDED, hide, key_blocks, window_of
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import Gpu, admit_next_kernel, await_inputs, dot, gpu_of, launch
-
-
-class Strided(NamedTuple):
-    """A tensor [batch or page, row, head, dim]."""
-
-    base: tl.tensor
-    batch: tl.tensor
-    row: tl.tensor
-    head: tl.tensor
-    dim: tl.tensor
 
 
 class Settings(NamedTuple):
@@ -31,6 +28,18 @@ class Settings(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the kernel is compiled for."""
+
+    group: int
+    dim: int
+    padded_dim: int
+    page: int | None
+    rows: int
+    keys: int
 
 
 def refusals(problem: Attention) -> list[str]:
@@ -47,7 +56,7 @@ def _settings(gpu: Gpu, row_bytes: int, decoding: bool, wide: bool) -> Settings:
     if wide:  # fp32 runs on the CUDA cores, out of registers
         tiles = Settings(16, 32 if row_bytes <= 512 else 16, 4, 2)
     elif decoding:
-        tiles = Settings(16, 64 if row_bytes <= 256 else 32, 4, 3)
+        tiles = Settings(16, 128 if row_bytes <= 256 else 64, 4, 2)
     else:
         tiles = Settings(128, 64, 8, 3) if row_bytes <= 256 else Settings(64, 32, 8, 3)
     while (tiles.rows + 2 * tiles.stages * tiles.keys) * row_bytes > gpu.shared_bytes:
@@ -62,38 +71,22 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     settings = _settings(gpu, padded_dim * q.element_size(), problem.decoding, q.dtype == torch.float32)
     tiles, plan, extent = cut(problem, settings.rows, group)
     out, lse = problem.new_results()
-
-    scratch = None
-    if problem.decoding and problem.sequences <= MOST_SEQUENCES.value and not problem.deterministic:
-        tiles += -(-SPARE * gpu.processors // k.shape[2]) * k.shape[2]
-        rows = tiles * q.shape[1] * group
-        partials = q.new_empty(rows, padded_dim, dtype=torch.float32)
-        scratch = partials, partials.new_empty(rows), counters(problem.sequences * k.shape[2], q.device)
-
+    programs = 2 * gpu.processors if splittable(problem) else tiles
+    scratch = segment_scratch(problem, programs, padded_dim) if splittable(problem) else None
     launch(
         _forward,
-        tiles,
+        programs,
         q.device,
-        *(Strided(x, *x.stride()) for x in (q, k, v, out)),
-        *(lse, plan, table, problem.kv_lens, scratch),
+        *(Strided(x, *x.stride()) for x in (q, k, v)),
+        *((out, lse), plan, table, problem.kv_lens, scratch),
         *extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, UNBOUNDED if problem.right is None else problem.right, problem.scale * LOG2_E),
-        *(group, q.shape[3], padded_dim, None if table is None else k.shape[1], settings.rows, settings.keys),
+        Shape(group, q.shape[3], padded_dim, None if table is None else k.shape[1], settings.rows, settings.keys),
         num_warps=settings.warps,
         num_stages=settings.stages,
     )
     return out, lse
-
-
-SPARE = 2
-
-
-@triton.jit
-def _point(x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Pointers [rows, columns]. Indices are widened first, since any product may pass 2^31."""
-    offset = batch.to(tl.int64) * x.batch + row.to(tl.int64) * x.row + head.to(tl.int64) * x.head
-    return x.base + offset[:, None] + column[None, :].to(tl.int64) * x.dim
 
 
 @triton.jit
@@ -114,63 +107,59 @@ def _load_block(
     k: Strided,
     v: Strided,
     tile: Tile,
-    place: tl.tuple,
-    key: tl.tensor,
-    column: tl.tensor,
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    batch: tl.tensor,
+    paging: tl.tuple,
+    first_key: tl.tensor,
+    SHAPE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tuple:
-    """Keys and values [keys, padded dim]. Rows past the sequence read as zero: they may hold NaN, and 0 * NaN is NaN."""
-    batch, table_row, pages = place
+    """Keys and values [keys, padded dim]. Rows past the sequence read as zero, since 0 * NaN is NaN."""
+    key, column = first_key + tl.arange(0, SHAPE.keys), tl.arange(0, SHAPE.padded_dim)
     present = key < tile.keys if EDGE else tl.full(key.shape, True, tl.int1)
-    if PAGE is None:
+    if SHAPE.page is None:
         row = tile.k_start + key
     else:
-        batch, row = clamp(tl.load(table_row + key // PAGE, present, 0), 0, pages - 1), key % PAGE
-    mask = present[:, None] & (column < DIM)[None, :]
-    keys = tl.load(_point(k, batch, row, tile.pack, column), mask, 0)
-    return keys, tl.load(_point(v, batch, row, tile.pack, column), mask, 0)
+        page = tl.load(paging[0] + tile.sequence.to(tl.int64) * paging[1] + key // SHAPE.page, present, 0)
+        batch, row = clamp(page, 0, paging[2] - 1), key % SHAPE.page
+    mask = present[:, None] & (column < SHAPE.dim)[None, :]
+    keys = tl.load(point(k, batch, row, tile.pack, column), mask, 0)
+    return keys, tl.load(point(v, batch, row, tile.pack, column), mask, 0)
 
 
 @triton.jit
-def _store(
-    out: Strided, lse: tl.tensor, extent: Extent, at: tl.tuple, result: tl.tuple, GROUP: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    batch, token, head, real = at
-    column = tl.arange(0, result[0].shape[1])
-    tl.store(_point(out, batch, token, head, column), result[0], real[:, None] & (column < DIM)[None, :])
-    if lse is not None:
-        tl.store(lse + (batch.to(tl.int64) * extent.packs * GROUP + head) * extent.q_rows + token, result[1], real)
-
-
-@triton.jit
-def _finish_split(
-    out: Strided,
-    lse: tl.tensor,
-    scratch: tl.tuple,
-    extent: Extent,
+def _attend(
+    sources: tl.tuple,
     tile: Tile,
-    split: Split,
-    result: tl.tuple,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-) -> None:
-    """Leave this split's result in scratch [slot, pack, row], and merge all of them if it is the last."""
-    partials, lses, arrivals = scratch
-    PADDED_DIM: tl.constexpr = result[0].shape[1]
-    rows = tile.queries * GROUP
-    row = tl.arange(0, result[0].shape[0])
-    mine = tl.program_id(0) * rows + row
-    tl.store(partials + mine[:, None] * PADDED_DIM + tl.arange(0, PADDED_DIM), result[0], (row < rows)[:, None])
-    tl.store(lses + mine, result[1], row < rows)
-    if is_last(arrivals + tile.sequence * extent.packs + tile.pack, split.count):
-        member = tl.arange(0, triton.next_power_of_2(GROUP))
-        for query in range(tile.queries):
-            first = (split.first_slot * extent.packs + tile.pack) * rows + query * GROUP
-            real = member < GROUP
-            merged = merge(partials + first * PADDED_DIM, lses + first, split.count, extent.packs * rows, real, PADDED_DIM)
-            _store(out, lse, extent, (tile.sequence, query + member * 0, tile.pack * GROUP + member, real), merged, GROUP, DIM)
+    batch: tl.tensor,
+    paging: tl.tuple,
+    bounds: tl.tuple,
+    scale: tl.tensor,
+    segment: tl.tuple,
+    SHAPE: tl.constexpr,
+) -> tuple:
+    """The tile's output and log-sum-exp, over all its keys or one segment of them."""
+    q, k, v = sources
+    row, column = tile.block * SHAPE.rows + tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.padded_dim)
+    queries = load_queries(q, tile, batch, row, column, SHAPE.group, SHAPE.dim)
+    window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
+    total = tl.zeros(row.shape, tl.float32)
+    state = tl.zeros(queries.shape, tl.float32), total + NO_PEAK, total
+    if segment is None:
+        first_query, last_query = query_span(tile, SHAPE.rows, SHAPE.group)
+        start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, SHAPE.keys)
+        for block in range(clear_start, clear_end):
+            keys, values = _load_block(k, v, tile, batch, paging, block * SHAPE.keys, SHAPE, False)
+            state = _step(state, queries, keys, values, scale, None, False)
+    else:  # bound by memory, so every block goes through the masked loop
+        start, end = segment.first_block, segment.first_block + segment.blocks
+        clear_start, clear_end = start, start
+    for turn in range(start, end - (clear_end - clear_start)):
+        first_key = tl.where(turn < clear_start, turn, turn + clear_end - clear_start) * SHAPE.keys
+        keys, values = _load_block(k, v, tile, batch, paging, first_key, SHAPE, True)
+        state = _step(
+            state, queries, keys, values, scale, (window, row // SHAPE.group, first_key), bounds[0] is not None
+        )
+    return state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2])
 
 
 @triton.jit(do_not_specialize=[*Extent._fields, "pages", "table_stride", "left", "right"])
@@ -178,8 +167,7 @@ def _forward(
     q: Strided,
     k: Strided,
     v: Strided,
-    out: Strided,
-    lse: tl.tensor,
+    results: tl.tuple,
     plan: tl.tensor,
     page_table: tl.tensor,
     kv_lens: tl.tensor,
@@ -194,50 +182,28 @@ def _forward(
     left: tl.tensor,
     right: tl.tensor,
     scale: tl.tensor,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    PAGE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
     admit_next_kernel()
     await_inputs()
     extent = Extent(sequences, q_rows, k_rows, packs, cached_keys)
+    row, column = tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.padded_dim)
     if scratch is None:
-        tile = find_tile(tl.program_id(0), extent, plan, kv_lens, ROWS, GROUP)
+        tile = find_tile(tl.program_id(0), extent, plan, kv_lens, SHAPE.rows, SHAPE.group)
+        if tile.queries > 0:
+            batch = tile.sequence if plan is None else tile.sequence * 0
+            result = _attend(
+                (q, k, v), tile, batch, (page_table, table_stride, pages), (left, right), scale, None, SHAPE
+            )
+            store_result(
+                result, results, extent, tile, batch, tile.block * SHAPE.rows + row, column, SHAPE.group, SHAPE.dim
+            )
     else:
-        tile, split = find_split(extent, kv_lens, left, KEYS)
-    if tile.queries == 0:
-        return
-
-    batch = tile.sequence if plan is None else tile.sequence * 0
-    row, column = tile.block * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
-    query, head = row // GROUP, tile.pack * GROUP + row % GROUP
-    real = query < tile.queries
-    queries = tl.load(_point(q, batch, tile.q_start + query, head, column), real[:, None] & (column < DIM)[None, :], 0)
-    place = batch, batch if PAGE is None else page_table + tile.sequence.to(tl.int64) * table_stride, pages
-
-    window: Window = window_of(tile.queries, tile.keys, left, right)
-    first_query, last_query = query_span(tile, ROWS, GROUP)
-    start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, KEYS)
-    state = tl.zeros([ROWS, PADDED_DIM], tl.float32), tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
-    if scratch is None:
-        for block in range(clear_start, clear_end):
-            keys, values = _load_block(k, v, tile, place, block * KEYS + tl.arange(0, KEYS), column, DIM, PAGE, False)
-            state = _step(state, queries, keys, values, scale, None, False)
-    else:  # bound by memory, so every block goes through the one masked loop
-        share = tl.cdiv(end - start, split.count)
-        start += split.index * share
-        clear_start, clear_end, end = start, start, tl.minimum(start + share, end)
-    for turn in range(start, end - (clear_end - clear_start)):
-        first_key = tl.where(turn < clear_start, turn, turn + clear_end - clear_start) * KEYS
-        keys, values = _load_block(k, v, tile, place, first_key + tl.arange(0, KEYS), column, DIM, PAGE, True)
-        state = _step(state, queries, keys, values, scale, (window, query, first_key), left is not None)
-
-    result = state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2])
-    if scratch is not None:
-        if split.count > 1:
-            _finish_split(out, lse, scratch, extent, tile, split, result, GROUP, DIM)
-            return
-    _store(out, lse, extent, (batch, tile.q_start + query, head, real), result, GROUP, DIM)
+        walk = start_walk(tl.arange(0, MOST_SEQUENCES), extent, kv_lens, (left, right), SHAPE.keys, 1)
+        while walk.at < walk.stop:
+            tile, segment, walk = take_segment(walk, extent, kv_lens, (left, right), SHAPE.keys)
+            result = _attend(
+                (q, k, v), tile, tile.sequence, (page_table, table_stride, pages), (left, right), scale, segment, SHAPE
+            )
+            indices = row, column, tl.arange(0, 512), tl.arange(0, 16)
+            finish_segment(result, results, scratch, (extent, tile, segment), indices, SHAPE.group, SHAPE.dim)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fuselane.kernels.parts.arrival import sum_splits
-from fuselane.kernels.parts.int4 import dequantize
+from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.portable.pointwise import apply_gate, normalize, rotate
 from fuselane.kernels.problems import Int4Weight, Product
@@ -100,7 +100,7 @@ def _int4_product(
         last, y = sum_splits(y, place, scratch, tile, tl.program_id(0) % SPLITS, SPLITS)
         if not last:
             return
-    result = add_bias(y.T, bias, output[None, :], OUTPUTS)
+    result = add_bias(y.T * (1 / weight_unit(x.dtype.element_ty)), bias, output[None, :], OUTPUTS)
     if GATED:
         result, output = gate(result), first_row // 2 + tl.arange(0, ROWS // 2)
     deliver(result, destination(out, residual, token, output, tokens, OUTPUTS // 2 if GATED else OUTPUTS))

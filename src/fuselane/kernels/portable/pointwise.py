@@ -43,7 +43,9 @@ def _apply_gate(y: tl.tensor, residual: tl.tensor, out: tl.tensor, WIDTH: tl.con
     token, first = tl.program_id(0) // tl.cdiv(WIDTH, BLOCK), tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK
     column = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
     pairs = tl.load(y + token.to(tl.int64) * (2 * WIDTH) + column, column < 2 * WIDTH, 0)
-    deliver(gate(pairs), destination(out, residual, token + tl.arange(0, 1), first + tl.arange(0, BLOCK), token + 1, WIDTH))
+    deliver(
+        gate(pairs), destination(out, residual, token + tl.arange(0, 1), first + tl.arange(0, BLOCK), token + 1, WIDTH)
+    )
 
 
 def rotate(rotation: Rotation) -> Tensor:

@@ -1,0 +1,161 @@
+"""Decode has too few tiles to fill a GPU, and they differ in length, so programs share out blocks of keys instead.
+
+The blocks of all tiles form one line, and each program takes an equal stretch of it. The part of a tile within a
+stretch is a segment. A tile's last segment to finish merges them all, so there is no second launch. Programs work
+all this out from the lengths, which lets one CUDA graph serve any.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fuselane.kernels.counters import counters
+from fuselane.kernels.parts.arrival import is_last
+from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
+from fuselane.kernels.parts.tensors import locate, store_result
+from fuselane.kernels.parts.tiles import Extent, Tile, clamp
+from fuselane.kernels.parts.visibility import key_blocks, window_of
+from fuselane.kernels.problems import Attention
+
+MOST_SEQUENCES = tl.constexpr(256)  # a larger batch fills the GPU unsplit
+
+
+def splittable(problem: Attention) -> bool:
+    """Where a tile is cut depends on the rest of the batch, and so do the last bits of its result."""
+    return problem.decoding and problem.sequences <= MOST_SEQUENCES.value and not problem.deterministic
+
+
+def segment_scratch(problem: Attention, programs: int, padded_dim: int) -> tuple[torch.Tensor, ...]:
+    """Room for partial outputs and log-sum-exps, of which a program leaves two at most, and counters."""
+    rows = 2 * programs * problem.q.shape[1] * problem.group
+    partials = problem.q.new_empty(rows, padded_dim, dtype=torch.float32)
+    return partials, partials.new_empty(rows), counters(programs, partials.device)
+
+
+class Walk(NamedTuple):
+    """A program's way along the line, counted in blocks. It is `at` within `tile`, which begins at `tile_start`."""
+
+    at: tl.tensor
+    stop: tl.tensor
+    stretch: tl.tensor
+    tile: tl.tensor
+    tile_start: tl.tensor
+
+
+class Segment(NamedTuple):
+    """Part `index` of the `parts` of a tile, the first of which went to program `owner`."""
+
+    first_block: tl.tensor
+    blocks: tl.tensor
+    index: tl.tensor
+    parts: tl.tensor
+    owner: tl.tensor
+
+
+@triton.jit
+def _blocks(sequence: tl.tensor, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr) -> tuple:
+    """A sequence's keys, and the first and the number of its blocks. With no keys it still takes one, masked."""
+    keys = extent.k_rows + sequence * 0
+    if kv_lens is not None:
+        keys = clamp(tl.load(kv_lens + sequence, sequence < extent.sequences, 0), 0, keys)
+    start, _, _, end = key_blocks(window_of(extent.q_rows, keys, bounds[0], bounds[1]), 0, extent.q_rows - 1, KEYS)
+    return keys, start, tl.maximum(end - start, 1)
+
+
+@triton.jit
+def start_walk(
+    i: tl.tensor, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, MERGE: tl.constexpr
+) -> Walk:
+    """`i` counts to MOST_SEQUENCES. A merge takes about as long as MERGE blocks do."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    blocks = tl.where(i < extent.sequences, _blocks(i, extent, kv_lens, bounds, KEYS)[2], 0)
+    total = tl.sum(blocks, 0) * extent.packs
+    stretch = tl.cdiv(total, programs)
+    if (extent.sequences * extent.packs <= programs) & (tl.max(blocks, 0) <= stretch + MERGE):  # a tile each is quicker
+        at, tile, tile_start = program * 0, program, program * 0
+        stop = tl.sum(tl.where(i == program // extent.packs, blocks, 0), 0)
+        stretch = stop
+    else:
+        at = program * stretch
+        stop = tl.minimum(at + stretch, total)
+        passed = tl.cumsum(blocks, 0) * extent.packs <= at
+        sequence, first = tl.sum(passed.to(tl.int32), 0), tl.sum(tl.where(passed, blocks, 0), 0) * extent.packs
+        length = tl.maximum(tl.sum(tl.where(i == sequence, blocks, 0), 0), 1)
+        pack = (at - first) // length
+        tile, tile_start = sequence * extent.packs + pack, first + pack * length
+    return Walk(at, stop, stretch, tile, tile_start)
+
+
+@triton.jit
+def take_segment(walk: Walk, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr) -> tuple:
+    """The tile and segment that the walk is at, and the walk after them."""
+    sequence, zero = walk.tile // extent.packs, walk.tile * 0
+    keys, first_block, blocks = _blocks(sequence, extent, kv_lens, bounds, KEYS)
+    tile_end, owner = walk.tile_start + blocks, walk.tile_start // walk.stretch
+    end, parts = tl.minimum(tile_end, walk.stop), (tile_end - 1) // walk.stretch - owner + 1
+    return (
+        Tile(sequence, zero, extent.q_rows, zero, keys, walk.tile % extent.packs, zero),
+        Segment(first_block + walk.at - walk.tile_start, end - walk.at, walk.at // walk.stretch - owner, parts, owner),
+        Walk(end, walk.stop, walk.stretch, walk.tile + 1, tile_end),
+    )
+
+
+@triton.jit
+def finish_segment(
+    result: tl.tuple,
+    results: tl.tuple,
+    scratch: tl.tuple,
+    where: tl.tuple,
+    indices: tl.tuple,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Deliver a segment's output [rows, padded dim] and log-sum-exp [rows], merging if its tile has others.
+
+    `indices` number the rows and columns of the output, then the elements and parts that a merge takes at a time.
+    """
+    extent, tile, segment = where
+    row, column, element, part = indices
+    if segment.parts == 1:
+        store_result(result, results, extent, tile, tile.sequence, row, column, GROUP, DIM)
+    else:
+        PADDED_DIM: tl.constexpr = column.shape[0]
+        rows = tile.queries * GROUP
+        lses, partials = scratch[1] + 2 * segment.owner * rows, scratch[0] + 2 * segment.owner * rows * PADDED_DIM
+        mine = segment.index * rows + row
+        tl.store(partials + mine[:, None] * PADDED_DIM + column[None, :], result[0], (row < rows)[:, None])
+        tl.store(lses + mine, result[1], row < rows)
+        if is_last(scratch[2] + segment.owner, segment.parts):
+            for first in range(0, rows * PADDED_DIM, element.shape[0]):
+                at = first // element.shape[0] * element.shape[0] + element
+                out, lse = _merge(partials, lses, at, part, rows, segment.parts, PADDED_DIM)
+                in_out, in_lse, real = locate(extent, tile, tile.sequence, at // PADDED_DIM, GROUP)
+                tl.store(results[0] + in_out * DIM + element % PADDED_DIM, out, real & (element % PADDED_DIM < DIM))
+                if results[1] is not None:
+                    tl.store(results[1] + in_lse, lse, real & (element % PADDED_DIM == 0))
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    lses: tl.tensor,
+    element: tl.tensor,
+    part: tl.tensor,
+    rows: tl.tensor,
+    parts: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple:
+    """Attention again, for each element of the output: parts are its keys, and their log-sum-exps its scores."""
+    out = (element * 0).to(tl.float32)
+    peak, total = out + NO_PEAK, out
+    for first in range(0, parts, part.shape[0]):
+        first_row = (first + part)[None, :] * rows
+        present = (element // DIM < rows)[:, None] & (first + part < parts)[None, :]
+        # Other processors wrote these, so they are read past L1.
+        scores = tl.load(lses + first_row + (element // DIM)[:, None], present, float("-inf"), cache_modifier=".cg")
+        values = tl.load(partials + first_row * DIM + element[:, None], present, 0, cache_modifier=".cg")
+        weights, decay, peak, total = absorb(scores, peak, total, 1.4426950408889634)
+        out = out * decay + tl.sum(weights * values, 1)
+    return out * normalizer(total), log_sum_exp(peak, total)

@@ -1,0 +1,100 @@
+"""Every kernel compiles for an H100, fits it, spills nothing and uses its tensor cores. No GPU is needed."""
+
+import pytest
+import torch
+
+from tests.interpreter import INTERPRETED
+
+if INTERPRETED:
+    pytest.skip("the interpreter compiles nothing", allow_module_level=True)
+pytest.importorskip("triton")
+
+
+from fuselane.kernels.problems import Attention, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.resources import resources
+from fuselane.kernels.toolchain import H100, compiling_for
+from fuselane.ops import backends
+
+
+def floats(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def compile_all(function, *arguments):
+    """The resources of the last kernel that the call would launch, once all of them are known to fit."""
+    with compiling_for(H100) as kernels:
+        function(*arguments)
+    for kernel in kernels:
+        used = resources(kernel)
+        assert used.spilled_bytes == 0, kernel.name
+        assert used.shared_bytes <= H100.shared_bytes, kernel.name
+        assert not used.serialized, kernel.name
+    return resources(kernels[-1])
+
+
+def attention(layout, dim, dtype):
+    q, k = floats(2, 512, 12, dim, dtype=dtype), floats(2, 512, 3, dim, dtype=dtype)
+    cache = {"right": 0, "page_table": ints(2, 9), "kv_lens": ints(2)}
+    return {
+        "dense": Attention(q, k, k, 0.1),
+        "ragged": Attention(q[:1], k[:1], k[:1], 0.1, 5, 0, ints(3), ints(3), return_lse=True),
+        "paged": Attention(q[:1], k[:, :64], k[:, :64], 0.1, cu_seqlens_q=ints(3), **cache),
+        "decode": Attention(q[:, :1], k[:, :16], k[:, :16], 0.1, left=99, settled=True, **cache),
+    }[layout]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize(
+    ("layout", "dim", "dtype"),
+    [
+        ("dense", 256, torch.float16),
+        ("ragged", 128, torch.bfloat16),
+        ("paged", 64, torch.bfloat16),
+        ("decode", 64, torch.float16),
+        ("decode", 128, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_attention(backend, layout, dim, dtype):
+    kernels, problem = backends.load(backend, "attention"), attention(layout, dim, dtype)
+    assert not kernels.refusals(problem)
+    assert compile_all(kernels.forward, problem).matrix_instructions
+
+
+def product(tokens, inputs, outputs, group, dtype):
+    """With a norm and a gate if it widens, as in a model, and otherwise with a residual."""
+    weight = floats(outputs, inputs, dtype=dtype)
+    if group:
+        weight = Int4Weight(ints(outputs, inputs // 8), floats(inputs // group, outputs, 2, dtype=dtype), inputs)
+    x, bias = floats(tokens, inputs, dtype=dtype), floats(outputs, dtype=dtype)
+    if outputs > inputs:
+        return Product(x, weight, bias, Norm(floats(inputs, dtype=dtype), 1e-5), gated=True)
+    return Product(x, weight, residual=floats(tokens, outputs, dtype=dtype))
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize("tokens", [1, 8, 64, 2048])
+@pytest.mark.parametrize(
+    "shape", [(4096, 28672, 128, torch.bfloat16), (14336, 4096, 128, torch.float16), (576, 3072, 32, torch.bfloat16)]
+)
+def test_int4_products(backend, tokens, shape):
+    assert compile_all(backends.load(backend, "layers").linear, product(tokens, *shape)).matrix_instructions
+
+
+def test_16_bit_product():
+    linear = backends.load("hopper", "layers").linear
+    assert compile_all(linear, product(2, 4096, 28672, None, torch.bfloat16)).matrix_instructions
+
+
+def test_pointwise_steps():
+    layers, norm, pages = backends.load("portable", "layers"), Norm(floats(128), 1e-5), floats(2, 16, 8, 128)
+    turns = floats(3, 128, dtype=torch.float32)
+    compile_all(layers.rotate, Rotation(floats(3, 48, 128), turns, ints(3), pages, pages, norm, norm))
+    compile_all(layers.linear, product(20, 64, 256, None, torch.bfloat16))
+    tokens = backends.load("portable", "tokens")
+    compile_all(tokens.take_rows, floats(9, 5120), ints(3))
+    assert compile_all(tokens.first_largest, floats(3, 128256), ints(3)).registers <= 128
