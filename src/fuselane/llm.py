@@ -19,6 +19,8 @@ from fuselane.engine.sequence import Sequence as Request
 from fuselane.engine.sequence import random_key
 from fuselane.engine.transcript import FinishReason, Transcript
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.onnx import require_extra
+from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
 
 Prompt = str | Sequence[int]
@@ -45,6 +47,7 @@ class LLM:
         weights: "int4" quantizes while loading. None runs the checkpoint as stored.
         dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU, and 16 bits on a GPU.
         device: The default is the current GPU, if there is one.
+        runtime: "onnx" is the faster on a CPU. It takes an exported folder, or exports the model once and keeps that.
         max_context: The most tokens of a prompt and its completion. The default is the model's, if memory allows.
         cache_tokens: The most tokens of all running sequences. The default takes a share of free memory.
     """
@@ -56,21 +59,50 @@ class LLM:
         weights: str | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
+        runtime: str = "torch",
         max_context: int | None = None,
         cache_tokens: int | None = None,
     ):
-        self.device = arguments.device(device)
         max_context = None if max_context is None else arguments.whole("max_context", max_context)
         cache_tokens = None if cache_tokens is None else arguments.whole("cache_tokens", cache_tokens)
+        if runtime not in ("torch", "onnx"):
+            raise ArgumentError(f"runtime is {runtime!r}; use 'torch' or 'onnx'")
+        self.runtime = runtime
+        start = self._start_onnx if runtime == "onnx" else self._start_torch
+        self.engine = start(model, weights, dtype, device, max_context, cache_tokens)
+        self.max_context, self.cache_tokens = self.engine.limits.max_context, self.engine.limits.cache_tokens
+
+    def _start_torch(self, model: Any, weights: str | None, dtype: Any, device: Any, *sizes: Any) -> Engine:
+        if is_export(model):
+            raise ArgumentError(f"model {str(model)!r} is an ONNX export; use runtime='onnx' (--runtime onnx)")
+        self.device = arguments.device(device)
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
-        limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, max_context, cache_tokens)
-        self.max_context, self.cache_tokens = limits.max_context, limits.cache_tokens
+        limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, *sizes)
         with memory.explained(self.device):
             self.model = checkpoint.load(weights, self.dtype, self.device, limits.max_context)
-            self.engine = Engine(TorchRunner(self.model, limits), limits)
+            return Engine(TorchRunner(self.model, limits), limits)
+
+    def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, *sizes: Any) -> Engine:
+        require_extra()
+        from fuselane.onnx import exporter, options, runner
+
+        source: Checkpoint | Export
+        if is_export(model):
+            source = export = Export.open(model)
+            self.dtype, self.device = options.placement(export.dtype if dtype is None else dtype, device)
+            options.check_fixed(export, weights, self.dtype)
+        else:
+            source = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+            self.dtype, self.device = options.placement(dtype, device)
+            memory.check_limits(source.config, *sizes)  # a slip should not wait for the export
+            export = exporter.cached_export(source, weights, self.dtype)
+        self.config, self.tokenizer, self.end_tokens = source.config, source.tokenizer, source.end_tokens
+        self.weights, self.weight_bytes = export.weights, export.weight_bytes
+        limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, *sizes, paged=False)
+        return Engine(runner.OnnxRunner(export, limits, self.device), limits)
 
     @classmethod
     def random(cls, model: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> Self:

@@ -89,11 +89,12 @@ def e2e(
     suite: Annotated[str | None, Option(help="The gpu or the cpu workloads. The default follows the device.")] = None,
     workload: Annotated[list[str] | None, Option(help="Only these of the suite, by name or as in 'decode-*'.")] = None,
     batch: Annotated[list[int] | None, Option(min=1, help="Time decode at this batch size. May be repeated.")] = None,
-    peer: Annotated[list[str] | None, Option(help="Also run transformers, on the weights as stored.")] = None,
+    peer: Annotated[list[str] | None, Option(help="transformers or onnxruntime-genai. May be repeated.")] = None,
     repeats: Annotated[int, Option(min=1, help="Timed runs, after one that is checked. The median counts.")] = 2,
     weights: options.Weights = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
+    runtime: options.Runtime = "torch",
     cache_tokens: options.CacheTokens = None,
     json: Json = None,
     csv: Csv = None,
@@ -103,7 +104,13 @@ def e2e(
     from fuselane.bench.e2e import engines, workloads
     from fuselane.bench.rows import select
     from fuselane.checkpoint import Checkpoint
+    from fuselane.onnx import require_extra
+    from fuselane.onnx.folder import is_export
 
+    if is_export(model):
+        raise ArgumentError(
+            f"model {model!r} is an ONNX export; give its checkpoint, which results are checked against"
+        )
     if (model is None) == (random is None):
         raise ArgumentError("give either a model or --random, such as --random llama-3-8b")
     patterns = workload or ([] if batch and not suite else ["*"])
@@ -114,7 +121,13 @@ def e2e(
     peers = _choose_peers(peer or ["none"], engines.PEERS)
     name = random or model or ""
     checkpoint = Checkpoint.open(name) if random is None else Checkpoint.random(name)
-    setup = engines.Setup(name, checkpoint, *_place(dtype, device, checkpoint.dtype), weights, cache_tokens)
+    place = _place(dtype, device, checkpoint.dtype)
+    if runtime == "onnx":
+        require_extra()
+        from fuselane.onnx.options import placement
+
+        place = placement(dtype, device)
+    setup = engines.Setup(name, checkpoint, *place, weights, cache_tokens, runtime)
     _show(benchmark.run(setup, list(dict.fromkeys(chosen)), list(peers), repeats), benchmark.FIGURES, json, csv)
 
 

@@ -26,6 +26,7 @@ def chat(
     weights: options.Weights = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
+    runtime: options.Runtime = "torch",
     max_context: options.MaxContext = None,
     cache_tokens: options.CacheTokens = None,
 ) -> None:
@@ -34,9 +35,8 @@ def chat(
     /new starts over, Ctrl-C takes back the turn being answered, and Ctrl-D leaves.
     """
     settings = options.generation(max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-    llm = fuselane.LLM(
-        model, weights=weights, dtype=dtype, device=device, max_context=max_context, cache_tokens=cache_tokens
-    )
+    limits = {"max_context": max_context, "cache_tokens": cache_tokens}
+    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # a template may be missing, or refuse `system`
 

@@ -29,6 +29,7 @@ def generate(
     weights: options.Weights = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
+    runtime: options.Runtime = "torch",
     max_context: options.MaxContext = None,
     cache_tokens: options.CacheTokens = None,
 ) -> None:
@@ -39,9 +40,8 @@ def generate(
     if "" in texts:
         raise ArgumentError(f"prompt {texts.index('') + 1} is empty; give it some text")
     settings = options.generation(max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-    llm = fuselane.LLM(
-        model, weights=weights, dtype=dtype, device=device, max_context=max_context, cache_tokens=cache_tokens
-    )
+    limits = {"max_context": max_context, "cache_tokens": cache_tokens}
+    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits)
     prompts: list[Any] = [llm.chat_prompt([{"role": "user", "content": text}]) if chat else text for text in texts]
 
     if len(prompts) == 1 and not as_json:

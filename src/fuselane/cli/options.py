@@ -8,6 +8,7 @@ Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a folde
 Weights = Annotated[str | None, Option(help="int4 quantizes while loading. The default runs the model as stored.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: float32 on a CPU, 16 bits on a GPU.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is the GPU, if there is one.")]
+Runtime = Annotated[str, Option(help="torch, or onnx: ONNX Runtime, which is the faster on a CPU.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens of a prompt and its completion together.")]
 CacheTokens = Annotated[int | None, Option(help="The most tokens of all running sequences together.")]
 

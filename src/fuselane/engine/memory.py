@@ -21,20 +21,23 @@ def plan_limits(
     device: torch.device,
     max_context: int | None = None,
     cache_tokens: int | None = None,
+    paged: bool = True,
 ) -> Limits:
-    """A limit that is given is kept or refused. One that is not shrinks to what memory allows."""
-    if max_context is not None and max_context > config.max_context:
-        raise ArgumentError(f"max_context is {max_context}; this model takes at most {config.max_context}")
-    if max_context is not None and cache_tokens is not None and max_context > cache_tokens:
-        raise ArgumentError(f"max_context is {max_context}, which needs cache_tokens that large, not {cache_tokens}")
+    """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
+
+    A cache that is not `paged` keeps a row a sequence, with room to spare, and is allowed twice the memory.
+    """
+    check_limits(config, max_context, cache_tokens)
     page_size, step_tokens, share = (64, 8192, 0.75) if device.type == "cuda" else (16, 512, 0.5)
+    if not paged:  # ONNX Runtime gives the logits of a whole step at once
+        step_tokens = min(step_tokens, 2048)
     free = free_memory(device)
 
     # A step's largest tensors: the gate and value with their product, or the queries, keys and values with theirs.
     activations = (3 * config.mlp_size + 4 * config.heads * config.head_dim + 3 * config.hidden_size) * dtype.itemsize
     while step_tokens > MOST_SEQUENCES and 4 * step_tokens * activations > free - weight_bytes:
         step_tokens //= 2
-    token_bytes = KVCache.bytes_per_token(config, dtype)
+    token_bytes = KVCache.bytes_per_token(config, dtype) * (1 if paged else 2)
     fixed = weight_bytes + step_tokens * activations
     room = (free - fixed) // (token_bytes * page_size) * page_size
 
@@ -48,6 +51,13 @@ def plan_limits(
             f"{_gb(tokens * token_bytes)}; {advice}" + f" to at most {room:,}" * (room > 0)
         )
     return Limits(min(context, tokens), tokens, page_size, step_tokens)
+
+
+def check_limits(config: ModelConfig, max_context: int | None, cache_tokens: int | None) -> None:
+    if max_context is not None and max_context > config.max_context:
+        raise ArgumentError(f"max_context is {max_context}; this model takes at most {config.max_context}")
+    if max_context is not None and cache_tokens is not None and max_context > cache_tokens:
+        raise ArgumentError(f"max_context is {max_context}, which needs cache_tokens that large, not {cache_tokens}")
 
 
 def require(size: int, device: torch.device, what: str, advice: str) -> None:

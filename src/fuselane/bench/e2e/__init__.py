@@ -39,7 +39,7 @@ def run(setup: Setup, workloads: Sequence[Workload], peers: Sequence[str] = (), 
                     if repeat:
                         times[name].append(_time(engines[name], workload, prompts))
                     else:
-                        _warm_up_and_check(engines[name], workload, prompts, setup.dtype)
+                        _warm_up_and_check(engines[name], workload, prompts)
         for name, row in rows.items():
             if "error" not in row:
                 seconds = median(times[name])
@@ -55,7 +55,7 @@ def _time(engine: Engine, workload: Workload, prompts: list[list[int]]) -> float
     return seconds
 
 
-def _warm_up_and_check(engine: Engine, workload: Workload, prompts: list[list[int]], dtype: torch.dtype) -> None:
+def _warm_up_and_check(engine: Engine, workload: Workload, prompts: list[list[int]]) -> None:
     """Every completion must have its full length, and the first and last must be what the reference would choose."""
     completions = engine.generate(prompts, workload.new_tokens)
     if tuple(map(len, completions)) != workload.new_tokens:
@@ -63,6 +63,6 @@ def _warm_up_and_check(engine: Engine, workload: Workload, prompts: list[list[in
     for i in {0, len(prompts) - 1}:
         with torch.no_grad():
             logits = engine.reference_logits(prompts[i] + completions[i][:-1], len(completions[i]))
-        reference.check_greedy(completions[i], logits, dtype)
+        reference.check_greedy(completions[i], logits, engine.precision)
     if workload.baseline:
         engine.generate(prompts, [workload.baseline] * len(prompts))

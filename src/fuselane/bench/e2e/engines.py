@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fuselane.bench import reference
+from fuselane.bench.e2e.genai import GenAI
 from fuselane.bench.rows import Row
 from fuselane.checkpoint import PRESETS, Checkpoint
 from fuselane.llm import LLM
+from fuselane.model.llama import Llama
+from fuselane.onnx.folder import activation_type
 from fuselane.ops import backends
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """The model that every engine loads. Only fuselane takes `weights` and `cache_tokens`."""
+    """The model that every engine loads. Only fuselane takes `cache_tokens` and `runtime`."""
 
     model: str
     checkpoint: Checkpoint
@@ -24,10 +28,12 @@ class Setup:
     device: torch.device
     weights: str | None = None
     cache_tokens: int | None = None
+    runtime: str = "torch"
 
 
 class Engine(Protocol):
     details: Row  # what really runs
+    precision: torch.dtype  # the coarsest type that its activations take
 
     def generate(self, prompts: list[list[int]], new_tokens: Sequence[int]) -> list[list[int]]:
         """Greedily, past any end token."""
@@ -43,16 +49,26 @@ class Fuselane:
             weights=setup.weights,
             dtype=setup.dtype,
             device=setup.device,
+            runtime=setup.runtime,
             cache_tokens=setup.cache_tokens,
         )
-        self.details: Row = {"weights": setup.weights, "backend": backends.usable(setup.device)[0]}
+        self.setup, on_onnx = setup, setup.runtime == "onnx"
+        self.precision = activation_type(self.llm.weights, setup.dtype) if on_onnx else setup.dtype
+        backend = "onnxruntime" if on_onnx else backends.usable(setup.device)[0]
+        self.details: Row = {"weights": self.llm.weights, "backend": backend}
 
     def generate(self, prompts: list[list[int]], new_tokens: Sequence[int]) -> list[list[int]]:
         completions = self.llm.generate(prompts, max_new_tokens=list(new_tokens), ignore_eos=True)
         return [completion.token_ids for completion in completions]
 
     def reference_logits(self, token_ids: list[int], last: int) -> Tensor:
-        return reference.logits(self.llm.model, token_ids, last)
+        return reference.logits(self._model, token_ids, last)
+
+    @cached_property
+    def _model(self) -> Llama:
+        if (setup := self.setup).runtime == "torch":
+            return self.llm.model
+        return setup.checkpoint.load(setup.weights, setup.dtype, "cpu", self.llm.max_context)  # as the export did
 
 
 class Transformers:
@@ -70,6 +86,7 @@ class Transformers:
                 self.model = AutoModelForCausalLM.from_config(config, dtype=setup.dtype)
         self.model.to(setup.device).eval()
         self.model.generation_config = GenerationConfig()  # drops the checkpoint's end tokens and sampling
+        self.precision = setup.dtype
         self.details: Row = {"weights": None, "backend": self.model.config._attn_implementation}
 
     def generate(self, prompts: list[list[int]], new_tokens: Sequence[int]) -> list[list[int]]:
@@ -84,4 +101,4 @@ class Transformers:
 
 
 Loader = Callable[[Setup], Engine]
-PEERS: dict[str, Loader] = {"transformers": Transformers}
+PEERS: dict[str, Loader] = {"transformers": Transformers, "onnxruntime-genai": GenAI}

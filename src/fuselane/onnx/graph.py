@@ -1,0 +1,198 @@
+"""A Llama as one ONNX graph, for prefill and decode alike.
+
+Tokens stay packed end to end. Only GroupQueryAttention, which wants a rectangle, sees them padded on the right.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fuselane
+from fuselane.kernels.problems import Norm
+from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.onnx import nbits
+from fuselane.onnx.folder import cache_names, padded_head_dim
+
+_MICROSOFT = "com.microsoft"
+_CONTRIB_OPS = {"GroupQueryAttention", "MatMulNBits", "QuickGelu", "SkipSimplifiedLayerNormalization"}
+_TYPES = {torch.float32: ir.DataType.FLOAT, torch.float16: ir.DataType.FLOAT16, torch.uint8: ir.DataType.UINT8}
+_INT8_ACTIVATIONS = 4  # an accuracy_level of MatMulNBits
+
+
+def build(model: Llama, int8: bool) -> ir.Model:
+    """With `int8`, quantized products round their activations to 8 bits, and the head is rounded to 8 bits too."""
+    return _Builder(model, int8).build()
+
+
+class _Builder:
+    def __init__(self, model: Llama, int8: bool):
+        self.model, self.config, self.int8, self.type = model, model.config, int8, _TYPES[model.dtype]
+        self.head_dim = padded_head_dim(self.config)
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, _MICROSOFT: 1}, name="llama")
+
+    def build(self) -> ir.Model:
+        token_ids = self.input("token_ids", ir.DataType.INT64, ["tokens"])
+        new, past = (self.input(name, ir.DataType.INT64, ["batch"]) for name in ("new_lengths", "past_lengths"))
+        wanted = self.input("wanted", ir.DataType.INT64, ["wanted"])
+        self.address(new, past)
+
+        x, head = self.embedding_and_head(token_ids)
+        update = None  # what is still to be added to x: the next norm does that
+        for index, layer in enumerate(self.model.layers):
+            at = f"layers.{index}"
+            x, normed = self.add_and_norm(f"{at}.qkv", x, update, layer.qkv.norm)
+            attended = self.attend(index, layer, self.linear(f"{at}.qkv", normed, layer.qkv))
+            if layer is self.model.layers[-1]:  # from here on, no token affects another
+                x, attended = self.op("Gather", x, wanted), self.op("Gather", attended, wanted)
+            update = self.linear(f"{at}.output", attended, layer.output)
+            x, normed = self.add_and_norm(f"{at}.gate_up", x, update, layer.gate_up.norm)
+            update = self.linear(f"{at}.down", self.linear(f"{at}.gate_up", normed, layer.gate_up), layer.down)
+        logits = head(self.add_and_norm("head", x, update, self.model.head.norm)[1])
+        self.graph.outputs.insert(0, _described(logits, "logits", self.type, ["wanted", self.config.vocab_size]))
+        return ir.Model(self.graph, ir_version=10, producer_name="fuselane", producer_version=fuselane.__version__)
+
+    def address(self, new: ir.Value, past: ir.Value) -> None:
+        """What every layer's attention shares: the lengths, the maps to and from the rectangle, and the angles."""
+        op, zero, one = self.op, self.whole(0), self.whole(1)
+        width = op("ReduceMax", new, keepdims=0)
+        columns, counts = op("Range", zero, width, one), op("Unsqueeze", new, self.whole([1]))
+        starts = op("CumSum", counts, zero, exclusive=1)
+        # [batch, width]: the token in each cell. Padding repeats its row's last token, and so stays finite.
+        self.spread = op("Add", starts, op("Min", columns, op("Sub", counts, one)))
+        self.collect = op("Transpose", op("NonZero", op("Less", columns, counts)))  # [tokens, 2]: each token's cell
+        # The operator takes a total equal to the width for first prompts. This sum equals it only if no row has a
+        # past, so a batch that the operator would misread is one that it refuses.
+        total = op("Add", op("ReduceMax", past, keepdims=0), width)
+        last = op("Sub", op("Add", past, new), one)
+        self.lengths = [op("Cast", value, to=ir.DataType.INT32) for value in (last, total)]
+        tables = (F.pad(half, (0, self.head_dim // 2 - half.shape[1])) for half in self.model.turns.chunk(2, 1))
+        self.turns = [self.tensor(n, x.to(self.model.dtype)) for n, x in zip(("cos", "sin"), tables, strict=True)]
+
+    def attend(self, index: int, layer: Layer, qkv: ir.Value) -> ir.Value:
+        config, op = self.config, self.op
+        if layer.q_norm is not None:
+            heads = op("Reshape", qkv, self.whole([0, -1, config.head_dim]))
+            sizes = self.whole([config.heads, config.kv_heads, config.kv_heads])
+            q, k, v = self.ops("Split", [heads, sizes], 3, axis=1)
+            q, k = self.norm(f"layers.{index}.q", q, layer.q_norm), self.norm(f"layers.{index}.k", k, layer.k_norm)
+            qkv = op("Reshape", op("Concat", q, k, v, axis=1), self.whole([0, -1]))
+
+        shape = ["batch", config.kv_heads, "capacity", self.head_dim]
+        pasts = [self.input(name, self.type, shape) for name in cache_names("past", index)]
+        padded = op("Gather", self.resize_heads(qkv, config.head_dim, self.head_dim), self.spread)
+        attended, *presents = self.ops(
+            "GroupQueryAttention",
+            [padded, None, None, *pasts, *self.lengths, *self.turns],
+            3,
+            num_heads=config.heads,
+            kv_num_heads=config.kv_heads,
+            scale=config.head_dim**-0.5,
+            do_rotary=1,
+            local_window_size=layer.window or -1,
+        )
+        for present, name in zip(presents, cache_names("present", index), strict=True):
+            self.graph.outputs.append(_described(present, name, self.type, shape))
+        return self.resize_heads(op("GatherND", attended, self.collect), self.head_dim, config.head_dim)
+
+    def resize_heads(self, x: ir.Value, size: int, new_size: int) -> ir.Value:
+        """Add zeros to each half of every head, or take them off. The halves are what rotary pairs up."""
+        if size == new_size:
+            return x
+        halves = self.op("Reshape", x, self.whole([0, -1, size // 2]))
+        resized = self.op("Pad", halves, self.whole([0, 0, 0, 0, 0, (new_size - size) // 2]))
+        return self.op("Reshape", resized, self.whole([0, -1]))
+
+    def linear(self, name: str, x: ir.Value, linear: Linear) -> ir.Value:
+        """All of a Linear but its norm."""
+        weight, outputs = linear.weight, linear.weight.shape[0]
+        rows: Any = torch.arange(outputs).view(-1, 2).T.flatten() if linear.gated else slice(None)  # gates, then ups
+        bias = None if linear.bias is None else self.tensor(f"{name}.bias", linear.bias[rows])
+        if isinstance(weight, Tensor):
+            y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), bias, transB=1)
+        else:
+            y = self.product(x, *self.blocks(name, nbits.from_int4(weight, rows)), bias)
+        if not linear.gated:
+            return y
+        gate, up = self.ops("Split", [y], 2, axis=1, num_outputs=2)
+        return self.op("Mul", self.op("QuickGelu", gate, alpha=1.0), up)  # x * sigmoid(alpha * x)
+
+    def embedding_and_head(self, token_ids: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
+        """The embedded tokens, and what applies the head. A tied matrix is stored once."""
+        op, embedding, head = self.op, self.model.embedding, self.model.head.weight
+        assert isinstance(head, Tensor)
+        tied = head.data_ptr() == embedding.data_ptr()
+        x = None if tied else op("Gather", self.tensor("embedding", embedding), token_ids)
+        if not self.int8:
+            matrix = self.tensor("head.weight", head)
+            return x or op("Gather", matrix, token_ids), lambda hidden: op("Gemm", hidden, matrix, transB=1)
+        tensors, attributes = self.blocks("head", nbits.round_to_int8(head))
+        if x is None:
+            codes, scales = (op("Gather", tensor, token_ids) for tensor in tensors[:2])
+            levels = op("Sub", op("Cast", codes, to=self.type), op("Cast", self.whole(128), to=self.type))
+            x = op("Reshape", op("Mul", levels, op("Unsqueeze", scales, self.whole([2]))), self.whole([0, -1]))
+            x = op("Slice", x, self.whole([0]), self.whole([self.config.hidden_size]), self.whole([1]))
+        return x, lambda hidden: self.product(hidden, tensors, attributes, None)
+
+    def blocks(self, name: str, matrix: nbits.Blocks) -> tuple[list[Any], dict[str, int]]:
+        """The constant inputs and the attributes of a MatMulNBits."""
+        parts = {"codes": matrix.codes, "scales": matrix.scales, "zeros": matrix.zeros}
+        tensors = [None if tensor is None else self.tensor(f"{name}.{part}", tensor) for part, tensor in parts.items()]
+        outputs, _, size = matrix.codes.shape
+        return tensors, {"K": matrix.inputs, "N": outputs, "bits": matrix.bits, "block_size": size * 8 // matrix.bits}
+
+    def product(self, x: ir.Value, tensors: list[Any], attributes: dict[str, int], bias: ir.Value | None) -> ir.Value:
+        level = _INT8_ACTIVATIONS * self.int8
+        return self.op("MatMulNBits", x, *tensors, None, bias, accuracy_level=level, **attributes)
+
+    def add_and_norm(self, name: str, x: ir.Value, update: ir.Value | None, norm: Norm | None) -> tuple[ir.Value, ...]:
+        """The sum, and the sum normalized."""
+        if update is None:
+            return x, self.norm(name, x, norm)
+        assert norm is not None
+        inputs = [x, update, self.tensor(f"{name}.gain", norm.weight)]
+        normed, mean, deviation, x = self.ops("SkipSimplifiedLayerNormalization", inputs, 4, epsilon=norm.eps)
+        mean.name = deviation.name = ""  # not wanted
+        return x, normed
+
+    def norm(self, name: str, x: ir.Value, norm: Norm | None) -> ir.Value:
+        assert norm is not None
+        gain = self.tensor(f"{name}.gain", norm.weight)
+        return self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=norm.eps, stash_type=1)
+
+    def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.ops(kind, inputs, 1, **attributes)[0]
+
+    def ops(self, kind: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any) -> Sequence[ir.Value]:
+        node = ir.node(kind, inputs, attributes, domain=_MICROSOFT * (kind in _CONTRIB_OPS), num_outputs=outputs)
+        self.graph.append(node)
+        return node.outputs
+
+    def input(self, name: str, kind: ir.DataType, shape: Sequence[Any]) -> ir.Value:
+        self.graph.inputs.append(_described(ir.Value(), name, kind, shape))
+        return self.graph.inputs[-1]
+
+    def whole(self, value: int | list[int]) -> ir.Value:
+        name = f"int64 {value}"
+        return self.graph.initializers.get(name) or self.constant(ir.tensor(np.array(value, np.int64), name=name))
+
+    def tensor(self, name: str, tensor: Tensor) -> ir.Value:
+        return self.constant(ir.tensor(tensor.contiguous().numpy(), name=name))
+
+    def lazy(self, name: str, shape: Sequence[int], make: Callable[[], Tensor]) -> ir.Value:
+        """Made only while it is written, so that a second copy of the weights never exists."""
+        return self.constant(ir.LazyTensor(lambda: ir.tensor(make().numpy()), self.type, ir.Shape(shape), name=name))
+
+    def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.Value(name=tensor.name, const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+
+def _described(value: ir.Value, name: str, kind: ir.DataType, shape: Sequence[Any]) -> ir.Value:
+    value.name, value.dtype, value.shape = name, kind, ir.Shape(shape)
+    return value
