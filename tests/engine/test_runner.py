@@ -78,13 +78,13 @@ def test_graphs_serve_rows_as_they_come_and_go(load, assert_among_best):
         completions = generate(llm, prompts, counts)
         assert [len(new) for new in completions] == counts
         assert_among_best(prompts, completions)
-        assert sorted(key[0] for key in llm.engine.runner.graphs._graphs) == [1, 2, 4, 8]
+        assert sorted(key[:2] for key in llm.engine.runner.graphs._graphs) == [(1, 1), (2, 2), (4, 4), (8, 8), (8, 384)]
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 1}], ids=len)
 def test_graphs_equal_eager_steps(load, options):
-    """Four rows need no padding, so both run the same kernels."""
-    graphed, eager, prompts = load(), load(), prompts_of(3, 64, 130, 15)
+    """Four rows of 256 tokens in all need no padding, so both run the same kernels."""
+    graphed, eager, prompts = load(), load(), prompts_of(3, 64, 130, 59)
     eager.engine.runner.graphs, eager.engine.runner.asynchronous = None, False
     assert generate(graphed, prompts, 70, **options) == generate(eager, prompts, 70, **options)
 

@@ -98,7 +98,7 @@ def test_explain_on_a_gpu():
     assert fuselane.explain(q, q, q).backend == fastest
     assert fuselane.explain(q[0], q[0], q[0], cu_seqlens_q=cuts).backend == fastest
     assert fuselane.explain(q[0], pages, pages, cu_seqlens_q=cuts, page_table=table, kv_lens=lens).backend == fastest
-    assert fuselane.explain(q[:, 0], pages, pages, page_table=table, kv_lens=lens).backend == "portable"
+    assert fuselane.explain(q[:, 0], pages, pages, page_table=table, kv_lens=lens).backend == fastest
     assert fuselane.explain(q.float(), q.float(), q.float()).backend == "portable"
     assert "float64" in fuselane.explain(q.double(), q.double(), q.double()).reasons["portable"][0]
     assert "gradients" in fuselane.explain(q.requires_grad_(), q, q).reasons["portable"][0]

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, each captured when it is first needed."""
+"""CUDA graphs of the steps that are too short for the host to launch in time, each captured when it is first needed."""
 
 import gc
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 Work = Callable[[], None]
+MOST_TOKENS = 1024  # a longer step keeps a GPU busy for about as long as its launches take
 
 _capturing = threading.Lock()  # torch allows a process one capture at a time
 
@@ -16,6 +17,11 @@ def bucket(rows: int) -> int:
     if rows <= 16:
         return 1 << (rows - 1).bit_length()
     return rows + -rows % (16 if rows <= 64 else 32)
+
+
+def prompt_bucket(tokens: int) -> int:
+    """The same for the tokens of a step that holds a prompt: 16, 32, 64, 128, 256, 384 and so on."""
+    return max(1 << (tokens - 1).bit_length(), 16) if tokens <= 128 else tokens + -tokens % 128
 
 
 class Graphs:

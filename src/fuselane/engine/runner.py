@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fuselane.engine import sampling
 from fuselane.engine.exchange import Arrays, Exchange
-from fuselane.engine.graphs import Graphs, Work, bucket
+from fuselane.engine.graphs import MOST_TOKENS, Graphs, Work, bucket, prompt_bucket
 from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.engine.scheduler import Step
 from fuselane.model.batch import Batch, KVCache
@@ -50,20 +50,20 @@ class TorchRunner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
-        inputs, controls = _inputs(step), sampling.controls(step)
-        if step.decoding and self.graphs is not None:
-            self._replay(self.graphs, inputs | controls, step.page_table)
+        by_token, by_row = _inputs(step), {"kv_lens": step.kv_lens} | sampling.controls(step)
+        if not step.decoding:
+            by_row["wanted"] = step.cu_seqlens[1:] - 1
+        if self.graphs is not None and len(step.token_ids) <= MOST_TOKENS:
+            self._replay(self.graphs, step, by_token, by_row)
         else:
-            inputs["page_table"] = step.page_table
-            if not step.decoding:
-                inputs |= {"cu_seqlens_q": step.cu_seqlens, "wanted": step.cu_seqlens[1:] - 1}
-            self._choose(**self._send(inputs | controls))
+            offsets = {} if step.decoding else {"cu_seqlens_q": step.cu_seqlens}
+            self._choose(**self._send(by_token | by_row | offsets | {"page_table": step.page_table}))
         return self._exchange.fetch(step.answered)
 
     @torch.inference_mode()
     def logits(self, step: Step, wanted: np.ndarray) -> Iterator[Tensor]:
         self.wait()  # nothing is fetched, so nothing else tells when a mirror is free again
-        extra = {"page_table": step.page_table, "cu_seqlens_q": step.cu_seqlens}
+        extra = {"kv_lens": step.kv_lens, "page_table": step.page_table, "cu_seqlens_q": step.cu_seqlens}
         extra["wanted"] = wanted if len(wanted) else np.zeros(1, np.int32)  # the kernels take no empty batch
         hidden = self._hidden(**self._send(_inputs(step) | extra))
         rows = max(_LOGITS_AT_ONCE // self.vocab_size, 1)
@@ -77,11 +77,14 @@ class TorchRunner:
         self._exchange.send(arrays)
         return self._exchange.tensors(arrays)
 
-    def _replay(self, graphs: Graphs, arrays: Arrays, table: np.ndarray) -> None:
+    def _replay(self, graphs: Graphs, step: Step, by_token: Arrays, by_row: Arrays) -> None:
         """A graph reads a table wide enough for any length. Only the part in use is written, and only on a change."""
-        rows = bucket(len(table))
-        if rows > len(table):
-            arrays = {name: _padded(array, rows, _PADDING.get(name, 0)) for name, array in arrays.items()}
+        table, rows = step.page_table, bucket(len(step.sequences))
+        tokens = rows if step.decoding else prompt_bucket(len(step.token_ids))
+        arrays = {name: _padded(array, tokens, _PADDING.get(name, 0)) for name, array in by_token.items()}
+        arrays |= {name: _padded(array, rows, _PADDING.get(name, 0)) for name, array in by_row.items()}
+        if not step.decoding:
+            arrays["cu_seqlens_q"] = _padded(step.cu_seqlens, rows + 1, len(step.token_ids))
         if self._in_graph_table is not None and np.array_equal(table, self._in_graph_table):
             self._exchange.send(arrays)
         else:
@@ -92,7 +95,7 @@ class TorchRunner:
         def prepare() -> Work:
             return partial(self._choose, **self._exchange.tensors(arrays), page_table=self._graph_table[:rows])
 
-        graphs.run((rows, *arrays), prepare)
+        graphs.run((rows, tokens, *arrays), prepare)
 
     def _choose(self, **tensors: Tensor) -> None:
         controls = {name: tensors.pop(name) for name in sampling.CONTROLS if name in tensors}
@@ -118,10 +121,12 @@ def _inputs(step: Step) -> Arrays:
     """`sources` finds each token in the exchange's buffer: among those just chosen, or in `known`, which is next."""
     ids = step.token_ids
     sources = np.where(ids < 0, ~ids, np.arange(MOST_SEQUENCES, MOST_SEQUENCES + len(ids), dtype=np.int32))
-    return {"known": ids, "sources": sources, "positions": step.positions, "slots": step.slots, "kv_lens": step.kv_lens}
+    return {"known": ids, "sources": sources, "positions": step.positions, "slots": step.slots}
 
 
 def _padded(array: np.ndarray, rows: int, fill: int) -> np.ndarray:
+    if len(array) == rows:
+        return array
     padded = np.full(rows, fill, array.dtype)
     padded[: len(array)] = array
     return padded

@@ -4,8 +4,6 @@ A KV head's queries fill only the top of a tile, but wgmma has time to spare. A 
 the kernel before it, and where the caller allows it has its first keys in hand by the time the queries exist.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 from triton.experimental import gluon
@@ -29,14 +27,10 @@ from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 
-class Settings(NamedTuple):
-    keys: int
-    stages: int
-    merge: int
-
-
-def settings_for(padded_dim: int) -> Settings:
-    return Settings(8192 // padded_dim, 3, 4)
+# Four stages are over half a processor's shared memory. So no processor gets two programs, however the small kernel
+# before this one was placed, and the kernels after it find one place on each.
+_STAGES = 4
+_MERGE = gl.constexpr(4)  # a merge takes about as long as this many blocks
 
 
 def refusals(problem: Attention) -> list[str]:
@@ -48,9 +42,9 @@ def refusals(problem: Attention) -> list[str]:
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, table = problem.q, problem.k, problem.page_table
     padded_dim = max(triton.next_power_of_2(q.shape[3]), 64)
-    settings, programs = settings_for(padded_dim), gpu_of(q.device).processors
+    keys, programs = 8192 // padded_dim, gpu_of(q.device).processors
     page = None if table is None else k.shape[1]
-    box_keys = min(page or settings.keys, settings.keys)
+    box_keys = min(page or keys, keys)
     results = problem.new_results()
     launch(
         _decode,
@@ -61,7 +55,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
         *cut(problem, 64, problem.group).extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, UNBOUNDED if problem.right is None else problem.right, problem.scale * LOG2_E),
-        *(problem.group, q.shape[3], padded_dim, page, problem.settled, *settings),
+        *(problem.group, q.shape[3], padded_dim, page, problem.settled, keys, _STAGES),
         num_warps=4,
         maxnreg=120,
     )
@@ -69,9 +63,9 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 @gluon.jit
-def _start(extent: Extent, kv_lens: gl.tensor, bounds: gl.tuple, KEYS: gl.constexpr, MERGE: gl.constexpr) -> tuple:
+def _start(extent: Extent, kv_lens: gl.tensor, bounds: gl.tuple, KEYS: gl.constexpr) -> tuple:
     in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_SEQUENCES // 32], [32], [gl.num_warps()], [0])
-    return start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, bounds, KEYS, MERGE)
+    return start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, bounds, KEYS, _MERGE)
 
 
 @gluon.jit
@@ -82,12 +76,11 @@ def _produce(
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
-    MERGE: gl.constexpr,
     PAGE: gl.constexpr,
     SETTLED: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = streams[0].tiles.shape[1]
-    walk, turn = _start(extent, kv_lens, bounds, KEYS, MERGE), 0
+    walk, turn = _start(extent, kv_lens, bounds, KEYS), 0
     while walk.at < walk.stop:
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
         send_blocks(streams, turn, sources, paging, tile, tile.pack, segment, 1, PAGE, SETTLED)
@@ -104,7 +97,6 @@ def _consume(
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
-    MERGE: gl.constexpr,
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
@@ -112,7 +104,7 @@ def _consume(
     PADDED_DIM: gl.constexpr = streams[0].tiles.shape[2]
     operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(KEYS), 2)
     merging: gl.constexpr = gl.BlockedLayout([4, 16], [32, 1], [4, 1], [0, 1])
-    walk, turn = _start(extent, kv_lens, bounds, KEYS, MERGE), 0
+    walk, turn = _start(extent, kv_lens, bounds, KEYS), 0
     while walk.at < walk.stop:
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
         window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
@@ -161,7 +153,6 @@ def _decode(
     SETTLED: gl.constexpr,
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
-    MERGE: gl.constexpr,
 ) -> None:
     admit_next_kernel()
     keys = open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
@@ -171,7 +162,7 @@ def _decode(
         await_inputs()
     gl.warp_specialize(
         [
-            (_consume, (streams, q, results, scratch, scale, extent, kv_lens, (left, right), MERGE, GROUP, DIM)),
+            (_consume, (streams, q, results, scratch, scale, extent, kv_lens, (left, right), GROUP, DIM)),
             (
                 _produce,
                 (
@@ -181,7 +172,6 @@ def _decode(
                     extent,
                     kv_lens,
                     (left, right),
-                    MERGE,
                     PAGE,
                     SETTLED,
                 ),

@@ -5,10 +5,11 @@ as narrow as 16. While the tensor cores work on one piece of the inputs, the war
 tokens each have a producer warp, since only tokens must wait for the kernel before this one.
 """
 
+import itertools
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -34,17 +35,6 @@ from fuselane.kernels.problems import Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 
-class Settings(NamedTuple):
-    tokens: int
-    rows: int  # half for each of two consumers
-    chunk: int  # inputs in a stage of weights
-    piece: int  # inputs in a stage of tokens
-    weight_stages: int
-    token_stages: int
-    splits: int
-    registers: int
-
-
 @dataclass(frozen=True)
 class Work:
     """What the kernel is compiled for: a result in tiles, each summed by `splits` jobs."""
@@ -57,31 +47,58 @@ class Work:
     gated: bool
 
 
-def settings_for(product: Product) -> Settings:
-    tokens = min(max(triton.next_power_of_2(product.x.shape[0]), 16), 256)
-    outputs, inputs = product.weight.shape
-    splits = max(min(gpu_of(product.x.device).processors // -(-outputs // 128), inputs // 1024), 1)
-    if tokens <= 64:
-        return Settings(tokens, 128, 256, 64, 4, 4, splits, 80)
-    return Settings(tokens, 128, 256, 64, 2, 5, 1, 168)
+class _Tile(NamedTuple):
+    """How a tile of 128 rows by some tokens is fed, and the microseconds that its work takes on an H100."""
+
+    chunk: int
+    piece: int
+    weight_stages: int
+    token_stages: int
+    per_input: float
+    per_split: float
+
+
+_TILES = {
+    16: _Tile(512, 256, 3, 4, 0.0024, 1.5),
+    32: _Tile(256, 128, 6, 6, 0.0028, 2.0),
+    64: _Tile(256, 128, 4, 6, 0.0034, 3.0),
+    128: _Tile(256, 64, 4, 8, 0.0055, 5.0),
+    256: _Tile(256, 64, 2, 5, 0.0100, 10.0),
+}
+_ROWS = 128
+
+
+@cache
+def _quickest(tokens: int, outputs: int, inputs: int, processors: int) -> tuple[int, int]:
+    """A tile's tokens and its splits. Few tiles leave processors idle, but narrow ones and splits each cost time."""
+
+    def time(choice: tuple[int, int]) -> float:
+        tile, splits = _TILES[choice[0]], choice[1]
+        rounds = -(-(-(-tokens // choice[0]) * -(-outputs // _ROWS) * splits) // processors)
+        chunks = -(-inputs // (tile.chunk * splits))
+        return rounds * (1 + chunks * tile.chunk * tile.per_input + tile.per_split * (splits > 1) * (1 + splits / 16))
+
+    return min(itertools.product(_TILES, range(1, 9)), key=time)
 
 
 def matmul(x: Tensor, product: Product) -> Tensor:
     """`x` is the product's, already normalized."""
     outputs, inputs = product.weight.shape
-    tokens, rows, chunk, piece, weight_stages, token_stages, splits, registers = settings_for(product)
-    tiles = -(-x.shape[0] // tokens) * -(-outputs // rows)
+    processors = gpu_of(x.device).processors
+    # Lengths share settings by powers of two, so that few kernels are ever compiled.
+    tokens, splits = _quickest(min(1 << (len(x) - 1).bit_length(), 2048), outputs, inputs, processors)
+    tile, tiles = _TILES[tokens], -(-len(x) // tokens) * -(-outputs // _ROWS)
     out = product.new_result()
     launch(
         _matmul,
-        gpu_of(x.device).processors,
+        min(tiles * splits, processors),
         x.device,
-        *(*describe_weight(product.weight, rows, chunk), describe(x, [tokens, piece])),
-        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device)),
-        *(x.shape[0], Work(outputs, -(-inputs // chunk), tokens, rows, splits, product.gated)),
-        *(weight_stages, token_stages, (3 * registers - 24) // 16 * 8),
+        *(*describe_weight(product.weight, _ROWS, tile.chunk), describe(x, [tokens, tile.piece])),
+        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, _ROWS // 2 * tokens, x.device)),
+        *(len(x), Work(outputs, -(-inputs // tile.chunk), tokens, _ROWS, splits, product.gated)),
+        *(tile.weight_stages, tile.token_stages),
         num_warps=4,
-        maxnreg=registers,
+        maxnreg=168,
     )
     return out
 
@@ -246,7 +263,6 @@ def _matmul(
     WORK: gl.constexpr,
     WEIGHT_STAGES: gl.constexpr,
     TOKEN_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     admit_next_kernel()
     PIECES: gl.constexpr = matrix.block_type.shape[1] * 8 // x.block_type.shape[1]
@@ -260,5 +276,5 @@ def _matmul(
             (_produce_tokens, (stream, x, tokens, WORK, PIECES)),
         ],
         [4, 1, 1],
-        [REGISTERS, 24, 24],
+        [232, 40, 40],
     )

@@ -5,9 +5,6 @@ is small enough to sit beside it. Its warps split the inputs, so that narrow til
 programs. The norm, bias, gate and residual all happen here.
 """
 
-from typing import NamedTuple
-
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,45 +18,31 @@ from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 
-class Settings(NamedTuple):
-    rows: int
-    chunk: int
-    stages: int
-    warps: int
-    registers: int
+_WARPS, _STAGES = 8, 4  # of 16 KB each
 
 
 def fits(product: Product) -> bool:
     """Whether the tokens fit a tensor core's narrow side, and their activations shared memory."""
     tokens, inputs = product.x.shape
-    return tokens <= 8 and triton.next_power_of_2(tokens) * inputs <= 32 << 10
-
-
-def settings_for(product: Product) -> Settings:
-    return Settings(
-        *((32, 1024) if isinstance(product.weight, Int4Weight) else (16, 512)),
-        4,
-        8,
-        72 if product.x.shape[0] <= 2 else 128,
-    )
+    return tokens <= 8 and inputs << (tokens - 1).bit_length() <= 32 << 10
 
 
 def matvec(product: Product) -> Tensor:
+    """Every processor gets a program, even an idle one. Two fit, so the next kernel then finds one place on each."""
     x, (outputs, inputs) = product.x, product.weight.shape
-    rows, chunk, stages, warps, registers = settings_for(product)
-    programs = gpu_of(x.device).processors
-    turns = -(-outputs // (rows * programs))
+    rows, chunk = (32, 1024) if isinstance(product.weight, Int4Weight) else (16, 512)
+    programs, tokens = gpu_of(x.device).processors, 1 << (len(x) - 1).bit_length()
     out = product.new_result()
     launch(
         _matvec,
         programs,
         x.device,
         *describe_weight(product.weight, rows, chunk),
-        *(x, *(product.norm or (None, None)), product.bias, product.residual, out, x.shape[0]),
-        *(inputs, outputs, product.gated, triton.next_power_of_2(x.shape[0]), chunk),
-        min(stages, turns * -(-inputs // chunk)),
-        num_warps=warps,
-        maxnreg=registers,
+        *(x, *(product.norm or (None, None)), product.bias, product.residual, out, len(x)),
+        *(inputs, outputs, product.gated, tokens, chunk),
+        min(_STAGES, -(-outputs // (rows * programs)) * -(-inputs // chunk)),
+        num_warps=_WARPS,
+        maxnreg=72 if tokens * inputs <= 16 << 10 else 168,  # activations pass through registers
     )
     return out
 

@@ -55,7 +55,7 @@ def rotate(rotation: Rotation) -> Tensor:
     q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
     norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else None
     half = triton.next_power_of_2(dim // 2)
-    block = max(1024 // half, 1)
+    block = max(512 // half, 1)  # few registers, so that it fits beside the kernels on both sides
     tensors = qkv, rotation.turns, rotation.slots, q, rotation.k_pages, rotation.v_pages, norms
     launch(_rotate, tokens * -(-all_heads // block), qkv.device, *tensors, q.shape[1], kv_heads, dim, block, half)
     return q

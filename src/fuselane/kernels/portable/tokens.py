@@ -1,9 +1,12 @@
 """The two ends of a decode step, where torch's kernels are slow for a few rows: from ids to rows, and back."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fuselane.kernels.counters import counters
+from fuselane.kernels.parts.arrival import is_last
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
 
@@ -28,20 +31,32 @@ def _take_rows(table: tl.tensor, index: tl.tensor, out: tl.tensor, WIDTH: tl.con
 
 def first_largest(x: Tensor, out: Tensor) -> Tensor:
     """Write to `out` the place of the first largest value in each contiguous row of `x`."""
-    block = min(triton.next_power_of_2(x.shape[1]), 16384)
-    launch(_first_largest, len(x), x.device, x, out, x.shape[1], block, num_warps=max(block // 1024, 1))
+    rows, width = x.shape
+    parts = -(-width // 4096)
+    scratch = x.new_empty(rows * parts, dtype=torch.float32), out.new_empty(rows * parts), counters(rows, x.device)
+    launch(_first_largest, rows * parts, x.device, x, out, scratch, width, 4096, parts)
     return out
 
 
 @triton.jit
-def _first_largest(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _leader(values: tl.tensor, places: tl.tensor) -> tuple:
+    peak = tl.max(values)
+    return peak, tl.min(tl.where(values == peak, places, 1 << 30))
+
+
+@triton.jit
+def _first_largest(
+    x: tl.tensor, out: tl.tensor, scratch: tl.tuple, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr
+) -> None:
     admit_next_kernel()
     await_inputs()
-    x += tl.program_id(0).to(tl.int64) * WIDTH
-    lane = tl.arange(0, BLOCK)
-    peaks, starts = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
-    for first in tl.range(0, WIDTH, BLOCK, num_stages=3):
-        values = tl.load(x + first + lane, first + lane < WIDTH, float("-inf")).to(tl.float32)
-        higher = values > peaks  # never true of NaN, so a row of them still gives a valid place
-        peaks, starts = tl.where(higher, values, peaks), tl.where(higher, first, starts)
-    tl.store(out + tl.program_id(0), tl.min(tl.where(peaks == tl.max(peaks), starts + lane, WIDTH)))
+    peaks, places, arrivals = scratch
+    row, column = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row.to(tl.int64) * WIDTH + column, column < WIDTH, float("-inf")).to(tl.float32)
+    peak, place = _leader(tl.where(values == values, values, float("-inf")), column)  # NaN must give a valid place
+    tl.store(peaks + tl.program_id(0), peak)
+    tl.store(places + tl.program_id(0), place)
+    if is_last(arrivals + row, PARTS):
+        part = row * PARTS + tl.minimum(tl.arange(0, triton.next_power_of_2(PARTS)), PARTS - 1)
+        _, place = _leader(tl.load(peaks + part, cache_modifier=".cg"), tl.load(places + part, cache_modifier=".cg"))
+        tl.store(out + row, place)
