@@ -8,11 +8,11 @@ from fuselane.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from fuselane.onnx.exporter import export
-    from fuselane.onnx.fuse import fuse
+    from fuselane.onnx.fusion import fuse
 
 __all__ = ["export", "fuse"]
 
-_HOMES = {"export": "fuselane.onnx.exporter", "fuse": "fuselane.onnx.fuse"}
+_HOMES = {"export": "fuselane.onnx.exporter", "fuse": "fuselane.onnx.fusion"}
 
 
 def require_extra() -> None:
