@@ -12,7 +12,7 @@ from fuselane.errors import ArgumentError
 from fuselane.kernels.problems import Attention
 
 # Sequences share a dense batch until the work spent on padding, in multiply-adds, would pay for another batch.
-_BATCH_COST = 2**20
+_BATCH_COST = 2**22
 _READ_COST = 4  # fetching a key costs about as much as scoring it for this many queries
 _BATCH_ELEMENTS = 2**23  # bounds the copy of a batch's rows, unless one sequence is larger
 

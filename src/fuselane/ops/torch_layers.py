@@ -9,7 +9,12 @@ from fuselane.ops import cpu_products
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    if norm is None:
+        return x
+    if not (x.is_cpu and x.dtype is torch.float32):
+        return torch.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # fewer operators than rms_norm runs on a CPU
+    return x * norm.weight * x.new_full((), norm.eps).addcmul(length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
 def linear_refusals(product: Product) -> list[str]:
