@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from fuselane.checkpoint.config import DTYPES, end_tokens, parse_config, stored_dtype
+from fuselane.checkpoint.config import DTYPES, end_tokens, parse_config, refuse_unless, stored_dtype
 from fuselane.checkpoint.folder import Folder, as_path, read_json
 from fuselane.checkpoint.formats import weight_format
 from fuselane.checkpoint.layout import assemble, projections, tensor_shapes
+from fuselane.checkpoint.packed import Scheme, find_scheme
 from fuselane.checkpoint.presets import PRESETS
-from fuselane.checkpoint.stored import StoredWeights, float_dtype, read_headers
+from fuselane.checkpoint.stored import Contents, StoredWeights
 from fuselane.checkpoint.tokenizer import Tokenizer
 from fuselane.errors import ArgumentError, ArgumentTypeError, NotFoundError, OutOfMemoryError
 from fuselane.model.config import ModelConfig
@@ -30,28 +31,39 @@ class Checkpoint:
     end_tokens: frozenset[int]
     dtype: torch.dtype  # as stored
     folder: Folder | None = None  # None has random weights
+    scheme: Scheme | None = None  # None is stored as floats
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
         """From a folder, or else a name on the hub."""
         folder = Folder.find(model)
         fields = read_json(folder.path / "config.json")
-        config, tokenizer = parse_config(fields), Tokenizer.open(folder)
+        config, scheme, tokenizer = parse_config(fields), find_scheme(fields, folder), Tokenizer.open(folder)
         ends = end_tokens(fields, folder.settings("generation_config.json"))
         if tokenizer is not None and tokenizer.end_token is not None:
             ends |= {tokenizer.end_token}
-        dtype = stored_dtype(fields) or float_dtype(read_headers(folder.weight_files(), config))
-        return cls(config, tokenizer, ends, dtype, folder)
+        dtype = stored_dtype(fields) or Contents(folder.weight_files(), config, scheme).dtype
+        return cls(config, tokenizer, ends, dtype, folder, scheme)
 
     @classmethod
     def random(cls, model: str | os.PathLike[str] | Mapping[str, Any]) -> "Checkpoint":
         """From a preset's name, or a config.json: its path, its folder or its content."""
         fields = model if isinstance(model, Mapping) else _preset_or_file(model)
+        refuse_unless(fields, "quantization_config", ())
         return cls(parse_config(fields), None, end_tokens(fields, {}), stored_dtype(fields) or torch.bfloat16)
+
+    def contents(self) -> Contents:
+        """The stored tensors. A hub model's are downloaded now."""
+        assert self.folder is not None
+        return Contents(self.folder.weight_files(), self.config, self.scheme)
 
     def weight_bytes(self, weights: str | None, dtype: torch.dtype) -> int:
         """What the loaded weights will occupy."""
         config, matrix_bytes = self.config, weight_format(weights).matrix_bytes
+        if self.scheme is not None:
+            if weights is not None:
+                raise ArgumentError(f"weights is {weights!r}, but this model is already quantized; leave weights out")
+            return self.contents().loaded_bytes(dtype)
         matrices = [(p.outputs, p.inputs) for p in projections(config, 0).values()] * config.layers
         others = sum(map(math.prod, tensor_shapes(config).values())) - sum(map(math.prod, matrices))
         return others * dtype.itemsize + sum(matrix_bytes(*shape, config, dtype) for shape in matrices)
@@ -67,15 +79,16 @@ class Checkpoint:
 
         needed, free = self.weight_bytes(weights, dtype), free_memory(device)
         if needed > free:
-            smaller = f"; weights='int4' needs {self.weight_bytes('int4', dtype) / 1e9:,.2f} GB" * (weights is None)
+            smaller = ""
+            if weights is None and self.scheme is None:
+                smaller = f"; weights='int4' needs {self.weight_bytes('int4', dtype) / 1e9:,.2f} GB"
             raise OutOfMemoryError(
                 f"the weights need {needed / 1e9:,.2f} GB, but {device} has {free / 1e9:,.2f} GB free{smaller}"
             )
         try:
             if self.folder is None:
                 return assemble(config, chosen.random(config, dtype, device))
-            source = StoredWeights(read_headers(self.folder.weight_files(), config), config, dtype, device)
-            return assemble(config, source, chosen.converter)
+            return assemble(config, StoredWeights(self.contents(), dtype, device), chosen.converter)
         except torch.OutOfMemoryError:
             pass  # raised outside this block, or the error would keep the half-built model alive
         raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")

@@ -39,7 +39,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "per_layer_config": ({},),
-    **dict.fromkeys(["quantization_config", "quantization", "compression_config"], ()),
+    **dict.fromkeys(["quantization", "compression_config"], ()),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_chunk_size"], ()),
     **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "no_rope_layers", "llama_4_scaling"], ()),
     **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], (1,)),
@@ -54,7 +54,7 @@ def parse_config(fields: Fields) -> ModelConfig:
     family = _family(fields)
     fields = _COMMON | _DEFAULTS[family] | dict(fields)
     for name, neutral in _NEUTRAL.items():
-        _refuse_unless(fields, name, neutral)
+        refuse_unless(fields, name, neutral)
 
     hidden, heads = _size(fields, "hidden_size", 1 << 17), _size(fields, "num_attention_heads", 1 << 12)
     kv_heads = _size(fields, "num_key_value_heads", 1 << 12, if_null=heads)
@@ -89,7 +89,7 @@ def parse_config(fields: Fields) -> ModelConfig:
 
 def stored_dtype(fields: Fields) -> torch.dtype | None:
     name = "dtype" if fields.get("dtype") is not None else "torch_dtype"
-    _refuse_unless(fields, name, tuple(DTYPES))
+    refuse_unless(fields, name, tuple(DTYPES))
     return DTYPES.get(fields.get(name, ""))
 
 
@@ -109,9 +109,9 @@ def _family(fields: Fields) -> str:
     family = fields.get("model_type")
     if family is None:
         raise CheckpointError(f"config.json has no model_type; fuselane runs {', '.join(_DEFAULTS)}")
-    _refuse_unless(fields, "model_type", tuple(_DEFAULTS))
+    refuse_unless(fields, "model_type", tuple(_DEFAULTS))
     expected = [f"{family.title()}ForCausalLM"]
-    _refuse_unless(fields, "architectures", (expected, ["LLaMAForCausalLM"]) if family == "llama" else (expected,))
+    refuse_unless(fields, "architectures", (expected, ["LLaMAForCausalLM"]) if family == "llama" else (expected,))
     if "AutoModelForCausalLM" in str(fields.get("auto_map")):
         raise UnsupportedError("config.json: auto_map asks for the checkpoint's own model code, which is never run")
     return family
@@ -124,7 +124,7 @@ def _windows(fields: Fields, family: str, max_context: int) -> tuple[int | None,
     if fields.get("sliding_window") is not None and (not qwen or _flag(fields, "use_sliding_window")):
         window = _size(fields, "sliding_window", 1 << 30)
     if family == "llama" and window is not None and window < max_context:
-        _refuse_unless(fields, "sliding_window", ())
+        refuse_unless(fields, "sliding_window", ())
 
     if (kinds := fields.get("layer_types")) is None:
         first = _size(fields, "max_window_layers", 1 << 30, least=0) if qwen and window else 0
@@ -132,7 +132,7 @@ def _windows(fields: Fields, family: str, max_context: int) -> tuple[int | None,
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise CheckpointError(f"config.json: layer_types must list {layers} layers, as num_hidden_layers says")
     for kind in kinds:
-        _refuse_unless({"layer_types": kind}, "layer_types", ("full_attention", "sliding_attention"))
+        refuse_unless({"layer_types": kind}, "layer_types", ("full_attention", "sliding_attention"))
     if window is None and "sliding_attention" in kinds:
         raise CheckpointError("config.json: layer_types has sliding_attention, but sliding_window is null or off")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
@@ -146,8 +146,8 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise UnsupportedError(f"config.json: {name} must be one set of settings for all layers, not {given!r}")
     rope = {"rope_theta": fields.get("rope_theta", 10000.0), "rope_type": given.get("type", "default")} | given
-    _refuse_unless(rope, "rope_type", _ROPE_TYPES)
-    _refuse_unless(rope, "partial_rotary_factor", (1,))
+    refuse_unless(rope, "rope_type", _ROPE_TYPES)
+    refuse_unless(rope, "partial_rotary_factor", (1,))
     theta, kind = _positive(rope, "rope_theta"), rope["rope_type"]
     if kind in (None, "default"):
         if "factor" in rope and not given.keys() & {"type", "rope_type"}:
@@ -173,7 +173,7 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
     return frequencies, float(gain), context
 
 
-def _refuse_unless(fields: Fields, name: str, supported: tuple[Any, ...]) -> None:
+def refuse_unless(fields: Fields, name: str, supported: tuple[Any, ...]) -> None:
     if (value := fields.get(name)) is not None and value not in supported:
         choices = ", ".join(map(repr, supported)) or "only checkpoints without it"
         raise UnsupportedError(f"config.json: {name} {value!r:.200} is not supported; fuselane takes {choices}")

@@ -11,10 +11,13 @@ from typing import Any
 from fuselane.errors import ArgumentTypeError, CheckpointError, NotFoundError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX),
+TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
     *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+]
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", INDEX),
+    *TOKENIZER_FILES,
 ]
 
 

@@ -1,14 +1,14 @@
 """Which stored tensors make up which part of the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from fuselane.kernels.problems import Norm, Weight
+from fuselane.kernels.problems import Norm
 from fuselane.model.config import ModelConfig
-from fuselane.model.linear import Linear
+from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.progress import progress
 
@@ -38,9 +38,7 @@ class Source(Protocol):
 
     def gain(self, name: str, size: int) -> Tensor: ...
 
-    def weight(self, projection: Projection) -> Weight: ...
-
-    def bias(self, projection: Projection) -> Tensor: ...
+    def linear(self, projection: Projection, norm: Norm | None) -> Linear | Unfused: ...
 
     def embedding_and_head(self) -> tuple[Tensor, Tensor]: ...
 
@@ -60,17 +58,17 @@ def projections(config: ModelConfig, layer: int) -> dict[str, Projection]:
     }
 
 
-def _head_norms(config: ModelConfig, layer: int) -> dict[str, str]:
+def head_norms(config: ModelConfig, layer: int) -> dict[str, str]:
     return {name: f"model.layers.{layer}.self_attn.{name}.weight" for name in ("q_norm", "k_norm") if config.qk_norm}
 
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
-    """Every tensor that a checkpoint must hold. A tied one may hold HEAD as well."""
+    """Every tensor that a float checkpoint must hold. A tied one may hold HEAD as well."""
     shapes: Shapes = {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)}
     if not config.tied_embeddings:
         shapes[HEAD] = shapes[EMBEDDING]
     for layer in range(config.layers):
-        shapes |= dict.fromkeys(_head_norms(config, layer).values(), (config.head_dim,))
+        shapes |= dict.fromkeys(head_norms(config, layer).values(), (config.head_dim,))
         for projection in projections(config, layer).values():
             if projection.norm:
                 shapes[projection.norm] = (projection.inputs,)
@@ -81,27 +79,40 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
     return shapes
 
 
+def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of every module that may be quantized."""
+    every = (projection for layer in range(config.layers) for projection in projections(config, layer).values())
+    return {module: (rows, projection.inputs) for projection in every for module, rows in projection.modules.items()}
+
+
+def read_layer(config: ModelConfig, source: Source, index: int) -> Layer:
+    parts: dict[str, Any] = {
+        name: source.linear(p, _norm(config, source, p.norm, p.inputs) if p.norm else None)
+        for name, p in projections(config, index).items()
+    }
+    if (order := parts["down"].order) is not None:  # its inputs can be made in that order, at no cost
+        parts |= {"gate_up": parts["gate_up"].with_outputs(order), "down": replace(parts["down"], order=None)}
+    parts |= {name: _norm(config, source, at, config.head_dim) for name, at in head_norms(config, index).items()}
+    return Layer(**parts, window=config.windows[index])
+
+
+def read_ends(config: ModelConfig, source: Source) -> tuple[Tensor, Linear]:
+    """The embedding, and the head with the final norm."""
+    embedding, head = source.embedding_and_head()
+    return embedding, Linear(head, norm=_norm(config, source, FINAL_NORM, config.hidden_size))
+
+
 def assemble(config: ModelConfig, source: Source, converter: Converter | None = None) -> Llama:
     """Build the model, converting each layer before the next is read."""
-
-    def norm(name: str, size: int) -> Norm:
-        return Norm(source.gain(name, size), config.norm_eps)
-
-    def linear(projection: Projection) -> Linear:
-        bias = source.bias(projection) if projection.bias else None
-        before = norm(projection.norm, projection.inputs) if projection.norm else None
-        return Linear(source.weight(projection), bias, before, projection.gated)
-
-    def layer(index: int) -> Layer:
-        parts: dict[str, Any] = {name: linear(projection) for name, projection in projections(config, index).items()}
-        parts |= {name: norm(stored, config.head_dim) for name, stored in _head_norms(config, index).items()}
-        return Layer(**parts, window=config.windows[index])
-
-    embedding, head = source.embedding_and_head()
+    embedding, head = read_ends(config, source)
     convert = converter(config, embedding) if converter else lambda layer: layer
     layers = []
     with progress("Loading", config.layers) as advance:
         for index in range(config.layers):
-            layers.append(convert(layer(index)))
+            layers.append(convert(read_layer(config, source, index)))
             advance(1)
-    return Llama(config, embedding, layers, Linear(head, norm=norm(FINAL_NORM, config.hidden_size)))
+    return Llama(config, embedding, layers, head)
+
+
+def _norm(config: ModelConfig, source: Source, name: str, size: int) -> Norm:
+    return Norm(source.gain(name, size), config.norm_eps)

@@ -5,6 +5,7 @@ of the text, so random tokens reveal them. Their columns are enlarged before rou
 inputs is shrunk to match, which leaves the function as it was and costs nothing at run time.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -28,46 +29,61 @@ class Int4Quantizer:
     """Call it on each float layer in turn."""
 
     def __init__(self, config: ModelConfig, embedding: Tensor, group_size: int | None = None):
-        self.config, self.probe = config, Probe(config, embedding)
-        self.group_size = group_size or int4.group_size(config)
+        self.probe, self.group_size = Probe(config, embedding), group_size or int4.group_size(config)
 
     def __call__(self, layer: Layer) -> Layer:
-        importance = self.probe.measure(layer)
-        # Enlarging a column coarsens the rest of its group, so the root is a high one. No factor is under 1: the
-        # activations only shrink, and so cannot overflow float16.
-        layer, factors = enlarge(layer, {name: importance[name] ** (1 / 8) for name in LINEARS}, self.config)
+        layer, importance = self.probe.balance(layer)
         rounded: dict[str, Any] = {}
         for name in LINEARS:
             linear = getattr(layer, name)
-            weight = int4.quantize(linear.weight, self.group_size, importance[name] / factors[name].square())
-            rounded[name] = replace(linear, weight=weight)
+            rounded[name] = replace(linear, weight=int4.quantize(linear.weight, self.group_size, importance[name]))
         return replace(layer, **rounded)
 
 
-class Probe:
-    """A batch of seeded random tokens on its way through the layers."""
+class Passage:
+    """Texts on their way through the layers, which need not all be in memory at once."""
 
-    SEQUENCES, LENGTH, PAGE = 4, 64, 16
+    PAGE = 16
 
-    def __init__(self, config: ModelConfig, embedding: Tensor):
-        tokens = self.SEQUENCES * self.LENGTH
-        # Vocabularies are roughly in order of frequency, so ids follow Zipf's law, less its steep start.
-        draws = torch.rand(tokens, generator=torch.Generator().manual_seed(0))
-        ids = ((257**draws - 1) / 256 * (config.vocab_size - 1)).to(embedding.device, torch.int32)
-        slots = torch.arange(tokens, dtype=torch.int32, device=embedding.device)
-        page_table = slots[: tokens // self.PAGE].view(self.SEQUENCES, -1)
-        offsets = slots[: self.SEQUENCES + 1] * self.LENGTH
-        self.batch = Batch(ids, slots % self.LENGTH, slots, page_table, offsets.diff(), offsets)
+    def __init__(self, config: ModelConfig, embedding: Tensor, ids: Tensor):
+        """`ids` is [texts, length], in whole pages."""
+        (texts, length), ids = ids.shape, ids.flatten().to(embedding.device, torch.int32)
+        slots = torch.arange(len(ids), dtype=torch.int32, device=embedding.device)
+        page_table, offsets = slots[: len(ids) // self.PAGE].view(texts, -1), slots[: texts + 1] * length
+        self.batch = Batch(ids, slots % length, slots, page_table, offsets.diff(), offsets)
 
-        one_layer = replace(config, max_context=self.LENGTH, windows=(None,))
+        one_layer = replace(config, max_context=length, windows=(None,))
         [self.pages] = KVCache(one_layer, page_table.numel(), self.PAGE, embedding.dtype, embedding.device).layers
         self.turns = Llama(one_layer, embedding, [], Linear(embedding)).turns[self.batch.positions]
         self.x = embedding[ids]
 
-    def measure(self, layer: Layer) -> PerInput:
-        """Pass through the next layer, and return how much each input matters: 1 or more."""
-        watched: dict[str, Any] = {name: _Watched(getattr(layer, name)) for name in LINEARS}
-        self.x = replace(layer, **watched)(self.x, self.turns, self.batch, self.pages, last=False)
+    def cross(self, layer: Layer, stand_in: Callable[[Linear], Any]) -> dict[str, Any]:
+        """Pass through the next layer with a stand-in for each of LINEARS, and return those."""
+        stand_ins = {name: stand_in(getattr(layer, name)) for name in LINEARS}
+        self.x = replace(layer, **stand_ins)(self.x, self.turns, self.batch, self.pages, last=False)
+        return stand_ins
+
+
+class Probe:
+    """Finds the large inputs of each layer in turn, from seeded random tokens."""
+
+    def __init__(self, config: ModelConfig, embedding: Tensor):
+        # Vocabularies are roughly in order of frequency, so ids follow Zipf's law, less its steep start.
+        draws = torch.rand(4, 64, generator=torch.Generator().manual_seed(0))
+        ids = (257**draws - 1) / 256 * (config.vocab_size - 1)
+        self.config, self.passage = config, Passage(config, embedding, ids)
+
+    def balance(self, layer: Layer) -> tuple[Layer, PerInput]:
+        """An equivalent layer that suffers less from rounding, and how much each of its inputs matters."""
+        importance = self._measure(layer)
+        # Enlarging a column coarsens the rest of its group, so the root is a high one. No factor is under 1: the
+        # activations only shrink, and so cannot overflow float16.
+        layer, factors = enlarge(layer, {name: importance[name] ** (1 / 8) for name in LINEARS}, self.config)
+        return layer, {name: importance[name] / factors[name].square() for name in LINEARS}
+
+    def _measure(self, layer: Layer) -> PerInput:
+        """How much each input matters: 1 or more."""
+        watched = self.passage.cross(layer, _Watched)
         # Text wakes inputs that these tokens leave idle, so every input counts for twice the median besides.
         ratios = {name: linear.power / (2 * linear.power.median()) for name, linear in watched.items()}
         return {name: 1 + ratio.nan_to_num().clamp(max=1e7) for name, ratio in ratios.items()}

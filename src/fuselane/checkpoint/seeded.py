@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from fuselane.checkpoint.layout import Projection
-from fuselane.kernels.problems import Int4Weight, Weight
+from fuselane.kernels.problems import Int4Weight, Norm, Weight
 from fuselane.model import int4
 from fuselane.model.config import ModelConfig
+from fuselane.model.linear import Linear
 
 
 class RandomWeights:
@@ -22,8 +23,9 @@ class RandomWeights:
     def weight(self, projection: Projection) -> Weight:
         return self._uniform((projection.outputs, projection.inputs), self._deviation(projection))
 
-    def bias(self, projection: Projection) -> Tensor:
-        return self._uniform((projection.outputs,), 0.1)
+    def linear(self, projection: Projection, norm: Norm | None) -> Linear:
+        bias = self._uniform((projection.outputs,), 0.1) if projection.bias else None
+        return Linear(self.weight(projection), bias, norm, projection.gated)
 
     def embedding_and_head(self) -> tuple[Tensor, Tensor]:
         shape, deviation = (self.config.vocab_size, self.config.hidden_size), self.config.hidden_size**-0.5

@@ -1,5 +1,6 @@
 """Weights from safetensors files."""
 
+import math
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -8,12 +9,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fuselane.checkpoint.layout import EMBEDDING, HEAD, Projection, tensor_shapes
+from fuselane.checkpoint.layout import EMBEDDING, HEAD, Projection, matrix_shapes, tensor_shapes
+from fuselane.checkpoint.packed.scheme import FLOATS, Scheme, Spec
 from fuselane.errors import CheckpointError, UnsupportedError
-from fuselane.kernels.problems import Weight
+from fuselane.kernels.problems import Norm
+from fuselane.model import int4
 from fuselane.model.config import ModelConfig
-
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+from fuselane.model.linear import Linear, Unfused, fuse
 
 
 class Entry(NamedTuple):
@@ -23,8 +25,70 @@ class Entry(NamedTuple):
     dtype: str
 
 
-def read_headers(files: list[Path], config: ModelConfig) -> dict[str, Entry]:
+class Contents:
     """Where each tensor is, once it is certain that the files hold just what the config describes."""
+
+    def __init__(self, files: list[Path], config: ModelConfig, scheme: Scheme | None):
+        self.config, self.scheme, self.entries = config, scheme, _read_headers(files)
+        self.packed: dict[str, list[str]] = {}  # each quantized module's tensors, named from the module on
+        specs = {name: Spec(shape) for name, shape in tensor_shapes(config).items()}
+        if config.tied_embeddings and HEAD in self.entries:
+            specs[HEAD] = specs[EMBEDDING]
+            # safetensors' save_model keeps either name of a shared tensor.
+            self.entries.setdefault(EMBEDDING, self.entries[HEAD])
+        if scheme is not None:
+            self._expect_packed(scheme, specs)
+        self._check(specs, files[0].parent)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return FLOATS[self.entries[EMBEDDING].dtype]
+
+    def loaded_bytes(self, dtype: torch.dtype) -> int:
+        size = sum(map(math.prod, tensor_shapes(self.config).values())) * dtype.itemsize
+        for module, shape in matrix_shapes(self.config).items():
+            if self.scheme and module in self.packed:
+                size += int4.packed_bytes(*shape, self.scheme.grid(module).held_size, dtype)
+                size -= math.prod(shape) * dtype.itemsize
+        return size
+
+    def __getitem__(self, name: str) -> Tensor:
+        """The file is mapped anew for each tensor, so that the pages already read leave the process."""
+        with safe_open(self.entries[name].file, "pt") as stored:
+            return stored.get_tensor(self.entries[name].name)
+
+    def _expect_packed(self, scheme: Scheme, specs: dict[str, Spec]) -> None:
+        for module in (name.removesuffix(".weight") for name in (EMBEDDING, HEAD)):
+            if f"{module}.{scheme.CODES}" in self.entries:
+                raise UnsupportedError(f"{module} is quantized; fuselane takes only the decoder's layers quantized")
+        for module, shape in matrix_shapes(self.config).items():
+            if f"{module}.{scheme.CODES}" not in self.entries:
+                continue
+            own = scheme.specs(scheme.grid(module), *shape)
+            self.packed[module] = [name for name in own if f"{module}.{name}" in self.entries]
+            del specs[f"{module}.weight"]
+            specs |= {f"{module}.{name}": spec for name, spec in own.items()}
+            # AutoGPTQ stores a bias of zeros where the model has none.
+            if (bias := f"{module}.bias") in self.entries and bias not in specs and not self[bias].any():
+                del self.entries[bias]
+
+    def _check(self, specs: dict[str, Spec], folder: Path) -> None:
+        for name, entry in self.entries.items():
+            if (spec := specs.get(name)) is None:
+                continue
+            if entry.dtype not in spec.dtypes:
+                raise UnsupportedError(
+                    f"{name} in {entry.file} is {entry.dtype}; fuselane reads {', '.join(spec.dtypes)}"
+                )
+            if entry.shape != spec.shape:
+                raise CheckpointError(f"{name} in {entry.file} is {entry.shape}, but config.json implies {spec.shape}")
+        if missing := {name for name, spec in specs.items() if spec.required} - self.entries.keys():
+            raise CheckpointError(f"{folder} lacks {_some(missing)}, which config.json calls for")
+        if extra := self.entries.keys() - specs.keys():
+            raise CheckpointError(f"{folder} holds {_some(extra)}, for which config.json has no place")
+
+
+def _read_headers(files: list[Path]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for file in files:
         try:
@@ -37,25 +101,7 @@ def read_headers(files: list[Path], config: ModelConfig) -> dict[str, Entry]:
             raise CheckpointError(f"{file} repeats {_some(repeated)} from another shard")
         # Older checkpoints carry RoPE tables, which the config determines.
         entries |= {name: entry for name, entry in found.items() if ".rotary_emb." not in name}
-
-    shapes = tensor_shapes(config)
-    if config.tied_embeddings and HEAD in entries:
-        shapes[HEAD] = shapes[EMBEDDING]
-        entries.setdefault(EMBEDDING, entries[HEAD])  # safetensors' save_model keeps either name of a shared tensor
-    for name, entry in entries.items():
-        if name in shapes and entry.dtype not in _FLOATS:
-            raise UnsupportedError(f"{name} in {entry.file} is {entry.dtype}; fuselane reads {', '.join(_FLOATS)}")
-        if entry.shape != shapes.get(name, entry.shape):
-            raise CheckpointError(f"{name} in {entry.file} is {entry.shape}, but config.json implies {shapes[name]}")
-    if missing := shapes.keys() - entries.keys():
-        raise CheckpointError(f"{files[0].parent} lacks {_some(missing)}, which config.json calls for")
-    if extra := entries.keys() - shapes.keys():
-        raise CheckpointError(f"{files[0].parent} holds {_some(extra)}, for which config.json has no place")
     return entries
-
-
-def float_dtype(entries: dict[str, Entry]) -> torch.dtype:
-    return _FLOATS[entries[EMBEDDING].dtype]
 
 
 def _some(names: set[str]) -> str:
@@ -63,39 +109,35 @@ def _some(names: set[str]) -> str:
 
 
 class StoredWeights:
-    """A Source of float matrices. A reader of a packed format differs only in `weight`."""
+    """A Source that keeps each module's format: float stays float, and packed becomes an Int4Weight."""
 
-    def __init__(self, entries: dict[str, Entry], config: ModelConfig, dtype: torch.dtype, device: torch.device):
-        self.entries, self.config, self.dtype, self.device = entries, config, dtype, device
+    def __init__(self, contents: Contents, dtype: torch.dtype, device: torch.device):
+        self.contents, self.dtype, self.device = contents, dtype, device
 
     def gain(self, name: str, size: int) -> Tensor:
         return self._read(name)
 
-    def weight(self, projection: Projection) -> Weight:
-        return self._fuse(projection, "weight")
-
-    def bias(self, projection: Projection) -> Tensor:
-        return self._fuse(projection, "bias")
+    def linear(self, projection: Projection, norm: Norm | None) -> Linear | Unfused:
+        return fuse([self._module(module, projection, norm) for module in projection.modules], projection.gated)
 
     def embedding_and_head(self) -> tuple[Tensor, Tensor]:
-        embedding = self._read(EMBEDDING)
-        if self.config.tied_embeddings:
-            if HEAD not in self.entries or torch.equal(self._map(HEAD), self._map(EMBEDDING)):
+        contents, embedding = self.contents, self._read(EMBEDDING)
+        if contents.config.tied_embeddings:
+            if HEAD not in contents.entries or torch.equal(contents[HEAD], contents[EMBEDDING]):
                 return embedding, embedding
             warnings.warn(f"config.json ties {HEAD} to the embedding, but it differs: using it as stored", stacklevel=2)
         return embedding, self._read(HEAD)
 
-    def _fuse(self, projection: Projection, kind: str) -> Tensor:
-        parts = [self._read(f"{module}.{kind}") for module in projection.modules]
-        if len(parts) == 1:
-            return parts[0]
-        return torch.stack(parts, 1).flatten(0, 1) if projection.gated else torch.cat(parts)
+    def _module(self, module: str, projection: Projection, norm: Norm | None) -> Linear:
+        contents, bias = self.contents, self._read(f"{module}.bias") if projection.bias else None
+        if contents.scheme is None or module not in contents.packed:
+            return Linear(self._read(f"{module}.weight"), bias, norm)
+        tensors = {name: contents[f"{module}.{name}"].to(self.device) for name in contents.packed[module]}
+        weight, order = contents.scheme.read(module, tensors, projection.inputs, self.dtype)
+        if norm is not None and order is not None:
+            norm = Norm(norm.weight[order], norm.eps)
+        return Linear(weight, bias, norm, order=order)
 
     def _read(self, name: str) -> Tensor:
         # Always a copy: the model must outlive any change to its files.
-        return self._map(name).to(self.device, self.dtype, copy=True)
-
-    def _map(self, name: str) -> Tensor:
-        """The file is mapped anew for each tensor, so that the pages already read leave the process."""
-        with safe_open(self.entries[name].file, "pt") as stored:
-            return stored.get_tensor(self.entries[name].name)
+        return self.contents[name].to(self.device, self.dtype, copy=True)

@@ -18,12 +18,20 @@ def group_size(config: ModelConfig) -> int:
 
 
 def matrix_bytes(outputs: int, inputs: int, config: ModelConfig, dtype: torch.dtype) -> int:
-    size = group_size(config)
+    return packed_bytes(outputs, inputs, group_size(config), dtype)
+
+
+def packed_bytes(outputs: int, inputs: int, size: int, dtype: torch.dtype) -> int:
     return outputs * -(-inputs // size) * (size // 2 + 2 * dtype.itemsize)
 
 
-def quantize(matrix: Tensor, size: int, importance: Tensor | None = None) -> Int4Weight:
-    """Round [outputs, inputs] in groups of `size`, minimizing the squared error times each input's `importance`."""
+def quantize(
+    matrix: Tensor, size: int, importance: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Int4Weight:
+    """Round [outputs, inputs] in groups of `size`, minimizing the squared error times each input's `importance`.
+
+    The scales have `dtype`, or else the matrix's.
+    """
     inputs = matrix.shape[1]
 
     def grouped(values: Tensor) -> Tensor:
@@ -36,7 +44,7 @@ def quantize(matrix: Tensor, size: int, importance: Tensor | None = None) -> Int
     for chunk in matrix.split(rows):
         groups = grouped(chunk)
         scales, zeros = _search(groups, importance)
-        scales = scales.to(matrix.dtype)  # before the codes are chosen, so that they make up for this rounding
+        scales = scales.to(dtype or matrix.dtype)  # before the codes are chosen, so that they make up for this rounding
         codes = _levels(groups, scales.float(), zeros).add_(zeros)
         parts.append(Int4Weight.pack(codes.flatten(1), scales[..., 0], zeros[..., 0], size))
     return Int4Weight(torch.cat([part.words for part in parts]), torch.cat([part.groups for part in parts], 1), inputs)
