@@ -1,0 +1,5 @@
+"""Making quantized checkpoints."""
+
+from fuselane.quantize.weights import Report, quantize_checkpoint
+
+__all__ = ["Report", "quantize_checkpoint"]
