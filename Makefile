@@ -47,7 +47,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-extras: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable ".[bench,onnx,dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[bench,eval,onnx,dev]"
 	touch .venv/.installed $@
 
 $(OLD_TRITON)/.installed: | $(BIN)/python

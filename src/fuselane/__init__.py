@@ -20,6 +20,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("onnx", "quantize"):
+        return import_module(f"fuselane.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fuselane' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

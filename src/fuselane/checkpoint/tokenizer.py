@@ -19,13 +19,14 @@ class Tokenizer:
         """`names` gives the text of bos_token, eos_token and the like."""
         core.no_padding()  # either may have been left on by whoever saved it
         core.no_truncation()
-        self._core, self._names, self._chat_template = core, names, chat_template
+        self._core, self._names, self.chat_template = core, names, chat_template
         self._special = {token for token, added in core.get_added_tokens_decoder().items() if added.special}
         # What the tokenizer puts before a text is kept. What it puts after is not: a prompt is to be continued.
         sample = core.encode("a")
         self._start = sample.ids[: sum(takewhile(bool, sample.special_tokens_mask))]
         self._word = next(([token] for token in range(core.get_vocab_size()) if core.decode([token]).isalnum()), [])
-        self.end_token = self._named("eos_token")
+        self.end_token, start = self._named("eos_token"), self._named("bos_token")
+        self.empty_context = self.end_token if start is None else start  # the token that stands for one
 
     @classmethod
     def open(cls, folder: Folder) -> "Tokenizer | None":
@@ -45,11 +46,15 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text after the model's BOS, if it has one and the text does not bring its own."""
-        return [ids if ids[: len(self._start)] == self._start else self._start + ids for ids in self._split(texts)]
+        return [ids if ids[: len(self._start)] == self._start else self._start + ids for ids in self.split(texts)]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A conversation, up to where the assistant's next turn begins. The template supplies any BOS."""
-        if not self._chat_template:
+        return self.split([self.render_chat(messages)])[0]
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], new_turn: bool = True) -> str:
+        """Without `new_turn`, the last message is left open to be continued."""
+        if not self.chat_template:
             raise UnsupportedError(
                 "this model has no chat template; give it plain prompts, or use its instruct version"
             )
@@ -62,13 +67,17 @@ class Tokenizer:
 
         try:
             texts, _ = render_jinja_template(
-                [list(messages)], chat_template=self._chat_template, add_generation_prompt=True, **self._names
+                [list(messages)],
+                chat_template=self.chat_template,
+                add_generation_prompt=new_turn,
+                continue_final_message=not new_turn,
+                **self._names,
             )
         except TemplateSyntaxError as error:
             raise CheckpointError(f"the model's chat template is broken at line {error.lineno}: {error}") from error
         except (TemplateError, TypeError) as error:
             raise ArgumentError(f"the model's chat template refused the conversation: {error}") from error
-        return self._split(texts)[0]
+        return texts[0]
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The tokens of the joined text, in two parts.
@@ -79,14 +88,19 @@ class Tokenizer:
         _check_texts([context, continuation])
         alone, joined = self.encode_batch([context.rstrip(), context + continuation])
         shared = sum(takewhile(bool, map(eq, alone, joined))) if continuation else len(joined)
-        stand_ins = [token for token in (self._named("bos_token"), self.end_token) if token is not None]
-        return joined[:shared] or stand_ins[:1], joined[shared:]
+        stand_in = [] if self.empty_context is None else [self.empty_context]
+        return joined[:shared] or stand_in, joined[shared:]
 
     def decoder(self, prompt_ids: Sequence[int]) -> "Decoder":
         """For the tokens that follow a prompt."""
         return Decoder(self._core, self._special, self._word, opening=self._special.issuperset(prompt_ids))
 
-    def _split(self, texts: Sequence[str]) -> list[list[int]]:
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """Of those texts that are special tokens."""
+        return self._special.intersection(map(self._core.token_to_id, texts))
+
+    def split(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's own tokens, with no BOS added."""
         _check_texts(texts)
         return [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=False)]
 

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from fuselane.cli import bench, chat, generate, info, onnx
+from fuselane.cli import bench, chat, eval, generate, info, onnx, quantize
 from fuselane.cli.console import report
 from fuselane.errors import FuselaneError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(quantize.quantize)
+app.command("eval")(eval.evaluate)
 app.command()(info.info)
 app.add_typer(onnx.app, name="onnx")
 app.add_typer(bench.app, name="bench")
