@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from fuselane import onnx
-from fuselane.cli import options
+from fuselane.cli import onnx_fuse, options
 
 app = typer.Typer(help="Make ONNX graphs with fused attention. Each is checked first.", no_args_is_help=True)
 
@@ -26,3 +26,6 @@ def export(
     size = f"{result.weight_bytes / 1e6:,.0f} MB in {kinds}"
     print(f"Wrote {result.path}: {result.config.layers} layers with GroupQueryAttention, {size}.")
     print(f"On a ragged batch, its logits differ from the torch runtime's by {result.error:.2g} of their spread.")
+
+
+app.command()(onnx_fuse.fuse)
