@@ -108,9 +108,7 @@ def e2e(
     from fuselane.onnx.folder import is_export
 
     if is_export(model):
-        raise ArgumentError(
-            f"model {model!r} is an ONNX export; give its checkpoint, which results are checked against"
-        )
+        raise ArgumentError(f"model {model!r} is an ONNX export; give its checkpoint, to check results against")
     if (model is None) == (random is None):
         raise ArgumentError("give either a model or --random, such as --random llama-3-8b")
     patterns = workload or ([] if batch and not suite else ["*"])

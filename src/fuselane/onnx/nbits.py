@@ -25,6 +25,8 @@ def from_int4(weight: Int4Weight, rows: Tensor | slice) -> Blocks:
     """The same codes, scales and zero points, with the rows in the order given."""
     codes = _nibbles(weight.codes()[rows]).unflatten(1, (-1, weight.group_size // 2))
     scales, zeros = weight.groups[:, rows].permute(2, 1, 0)
+    if (zeros == 8).all():
+        return Blocks(codes, scales, None, weight.inputs, 4)
     fits = zeros.min() >= 0 and zeros.max() <= 15  # GPTQ's can be 16. Only packed ones get the fast kernels.
     return Blocks(codes, scales, _nibbles(zeros.to(torch.uint8)) if fits else zeros, weight.inputs, 4)
 
