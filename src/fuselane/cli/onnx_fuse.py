@@ -42,7 +42,7 @@ def fuse(
         if layer.reason:
             print(f"  {'fused' if layer.operator else 'skipped'} {layer.name!r}: {layer.reason}")
 
-    print(f"\n{'':24}  batch   new  past  difference  source ms  fused ms")
+    print(f"\n{'':24}  batch   new  past  difference  source ms   fused ms")
     for run in report.comparisons:
-        times = f"{run.source_seconds * 1e3:11.2f}{run.fused_seconds * 1e3:10.2f}" if run.source_seconds else ""
+        times = "".join(f"{seconds * 1e3:11.2f}" for seconds in (run.source_seconds, run.fused_seconds) if seconds)
         print(f"{run.name:24}{run.batch:7}{run.new:6}{run.past:6}{run.difference:12.1e}{times}")

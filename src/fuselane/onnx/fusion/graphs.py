@@ -45,6 +45,10 @@ def ancestry(values: Iterable[ir.Value], stop: ir.Value | None = None) -> list[i
     return list(found)
 
 
+def inputs_behind(value: ir.Value) -> list[ir.Value]:
+    return [each for each in ancestry([value]) if each.is_graph_input() and not each.is_initializer()]
+
+
 class Builder:
     """`op.Add(x, 1)` appends a node. Numbers, lists and arrays become constants, and keywords attributes.
 

@@ -1,7 +1,7 @@
 """A decoder's layers as GroupQueryAttention."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ def plan(
     query = query if query.heads == layer.query.heads else layer.query
     if query.dim % 8 or (key.new.heads, key.new.dim) != (value.new.heads, value.new.dim):
         raise Declined("its head size is no multiple of 8, or its keys and values differ in shape")
-    if "past" in inputs.static or inputs.static.get("new", 1) > 1 or inputs.locate("new") is None:
+    if "past" in inputs.static or inputs.static.get("new", 1) > 1 or inputs.tokens(query.value) is None:
         raise Declined("the graph's lengths are fixed")
     if any(lengths(probe, view) != [sizes.new for sizes in probe.sizes] for view in (query, key.new)):
         raise Declined("it does not have one query and one new key for each token")
@@ -80,13 +80,15 @@ def _cache(probe: Probe, layer: Layer, index: int) -> Cache | None:
             return None
         past, new, factor, path = layer.past[index], operand, 1.0, [present]
     else:
-        joined = trace(probe, operand, scaled=index == 0)[-1]
+        *_, joined = views = trace(probe, operand, scaled=index == 0)
         concat = joined.value.producer()
         if concat is None or kind(concat) != "Concat" or joined.layout != HEADS or layer.bias is not None:
             return None
         if concat.attributes.get_int("axis") not in (2, -2) or len(parts := nonempty(probe, concat)) != 2:
             return None
-        past, present, factor = parts[0], joined.value, joined.factor
+        copies = (view.value for view in views if replace(view, value=joined.value) == joined)
+        present = next((copy for copy in copies if copy.is_graph_output()), joined.value)
+        past, factor = parts[0], joined.factor
         new = View(parts[1], HEADS, joined.heads, joined.dim)
         path = [value for value, _ in steps_back(probe, operand.value, scaled=index == 0)]
 
@@ -102,16 +104,17 @@ def _cache(probe: Probe, layer: Layer, index: int) -> Cache | None:
 
 def rewrite(op: Builder, probe: Probe, inputs: Inputs, plans: list[Plan]) -> None:
     windows = [each.window for each in plans if each.window is not None]
-    sizes = Lengths(op, inputs, plans[0].value.past, min(windows, default=None))
+    sizes = Lengths(op, inputs, plans[0].query.value, plans[0].value.past, min(windows, default=None))
     for each in plans:
         layer, views = each.layer, (each.query, each.key.new, each.value.new)
         query, key, value = (view.build(op, FLAT) for view in views)
+        dtype = probe.dtype(each.query.value)
         if layer.bias is not None:
             widths = [view.heads * view.dim for view in views]
             biases = op.node("Split", [layer.bias, widths], {}, num_outputs=3).outputs
             query, key, value = (op.Add(*pair) for pair in zip((query, key, value), biases, strict=True))
         if each is plans[0]:
-            value = sizes.blank_padding(value, ir.DataType.from_numpy(probe.dtype(each.query.value)))
+            value = sizes.blank_padding(value, ir.DataType.from_numpy(dtype))
 
         attributes: dict[str, Any] = {"num_heads": each.query.heads, "kv_num_heads": each.key.new.heads}
         attributes |= {"scale": layer.scale * each.query.factor * each.key.factor, "softcap": layer.softcap}
@@ -124,6 +127,6 @@ def rewrite(op: Builder, probe: Probe, inputs: Inputs, plans: list[Plan]) -> Non
         for shape, formula in each.shapes.items():
             dims = [getattr(sizes, dim) if isinstance(dim, str) else [dim] for dim in formula]
             op.replace(shape, op.Reshape(op.Concat(*dims, axis=0), np.array(probe[shape][0].shape, np.int64)))
-        place_result(op, probe, layer.result, node.outputs[0])
+        place_result(op, probe, layer.result, node.outputs[0], dtype)
         op.replace(each.key.present, node.outputs[1])
         op.replace(each.value.present, node.outputs[2])

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fuselane.errors import UnsupportedError
 from fuselane.onnx.fusion.files import Arrays
-from fuselane.onnx.fusion.graphs import kind, readers
+from fuselane.onnx.fusion.graphs import inputs_behind, kind, readers
 
 
 class Sizes(NamedTuple):
@@ -55,10 +55,11 @@ class Inputs:
         """The nearest sizes that the graph takes."""
         return Sizes(batch, new, past)._replace(**self.static)
 
-    def locate(self, role: str) -> tuple[ir.Value, int] | None:
-        """An input and an axis that hold this size."""
-        places = ((value, self.roles(value)) for value in self.values)
-        return next(((value, roles.index(role)) for value, roles in places if role in roles), None)
+    def tokens(self, query: ir.Value) -> tuple[ir.Value, int] | None:
+        """An input that the queries come from, and its axis that counts them."""
+        behind = inputs_behind(query)
+        places = ((value, self.roles(value)) for value in self.values if value in behind and len(_shape(value)) > 1)
+        return next(((value, roles.index("new")) for value, roles in places if "new" in roles), None)
 
     def feeds(self, sizes: Sizes, real: np.ndarray) -> Arrays:
         """`real` [batch, total] is false at padding."""

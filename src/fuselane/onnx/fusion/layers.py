@@ -120,6 +120,13 @@ def _read_unfused(probe: Probe, softmax: ir.Node) -> Layer:
                 raise Declined(f"its scores come through {other} {node.name!r}, which is no scale, cap or mask")
 
     (query, key), value = operands(node), operands(mix)[1]
+    if (
+        (cast := value.producer())
+        and kind(cast) == "Cast"
+        and probe.dtype(value).itemsize > probe.dtype(query).itemsize
+    ):
+        # The values were widened to meet an fp32 softmax. The fused operators sum in fp32 too.
+        value = operands(cast)[0]
     if any(probe[operand][0].ndim != 4 for operand in (query, key, value)):
         raise Declined("its operands do not all have batch, heads, tokens and head size as their axes")
     if probe[scores][0].shape != probe[softmax.outputs[0]][0].shape:

@@ -11,9 +11,9 @@ _WAY_OUT = "or fuse with --any-padding"
 class Lengths:
     """The operator sees a count for each row, and packs that row's cache to the left. Every size has shape [1]."""
 
-    def __init__(self, op: Builder, inputs: Inputs, past_value: ir.Value, window: int | None) -> None:
+    def __init__(self, op: Builder, inputs: Inputs, query: ir.Value, past_value: ir.Value, window: int | None) -> None:
         self.op = op
-        tokens = inputs.locate("new")
+        tokens = inputs.tokens(query)
         assert tokens is not None
         self.batch, self.new, capacity = op.size(past_value, 0), op.size(*tokens), op.size(past_value, 2)
         # True at the new tokens that are real: [batch, new].
@@ -27,9 +27,10 @@ class Lengths:
             self.past = op.Sub(self.total, self.new)
             real = op.integers(op.Cast(inputs.padding, to=ir.DataType.BOOL))
             self.fresh = op.Slice(real, self.past, self.total, [1])
-            counts, checked = op.ReduceSum(real, [1], keepdims=0), self.total
+            zero = op.constant([0])
             for message, faults in self._faults(real, past_value, window).items():
-                checked = self._require(checked, faults, message)
+                zero = self._zero_unless(faults, message, after=zero)
+            counts, checked = op.ReduceSum(real, [1], keepdims=0), op.Add(self.total, zero)
         self.seqlens_k = op.Cast(op.Sub(counts, 1), to=ir.DataType.INT32)
         self.total_sequence_length = op.Cast(op.Squeeze(checked, [0]), to=ir.DataType.INT32)
 
@@ -68,11 +69,11 @@ class Lengths:
         slots = op.Concat(rows, op.Mul(rows, 0), op.Gather(counts, rows), axis=1)
         return op.Cast(op.GatherND(past_value, slots), to=ir.DataType.BOOL)
 
-    def _require(self, value: ir.Value, faults: ir.Value, message: str) -> ir.Value:
+    def _zero_unless(self, faults: ir.Value, message: str, after: ir.Value) -> ir.Value:
         """ONNX cannot raise. But one element fills no longer shape, on any provider, and the error names the node."""
         op = self.op
-        count = op.ReduceSum(op.Concat(op.Reshape(op.integers(faults), [-1]), [1], axis=0))
-        return op.node("Reshape", [value, count], {}, name=f"fuselane: {message}").outputs[0]
+        count = op.ReduceSum(op.Concat(op.Reshape(op.integers(faults), [-1]), after, [1], axis=0))
+        return op.node("Reshape", [[0], count], {}, name=f"fuselane: {message}").outputs[0]
 
     def blank_padding(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Zero [batch, new, width] at padding, as `_unpacked` expects of the one cache that it reads."""

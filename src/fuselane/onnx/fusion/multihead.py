@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, Declined, kind
+from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, Declined, inputs_behind, kind
 from fuselane.onnx.fusion.layers import MULTI_HEAD, Layer, Mask, lengths
 from fuselane.onnx.fusion.probe import Probe
 from fuselane.onnx.fusion.views import FLAT, HEADS, View, place_result, trace
@@ -18,6 +18,8 @@ def check(probe: Probe, layer: Layer) -> None:
         raise Declined("MultiHeadAttention cannot cap scores")
     if layer.key.heads != layer.query.heads:
         raise Declined("MultiHeadAttention cannot share heads")
+    if layer.causal and set(inputs_behind(layer.query.value)) != set(inputs_behind(layer.key.value)):
+        raise Declined("it is causal, and its queries and keys may differ in number")
     keys = lengths(probe, layer.key)[0] + sum(probe[past][0].shape[2] for past in layer.past[:1])
     if any(probe[mask.value][0].shape[-1:] != (keys,) for mask in layer.masks):
         raise Declined("its mask does not have a column for each key")
@@ -56,7 +58,7 @@ def rewrite(op: Builder, probe: Probe, layer: Layer) -> None:
         result = View(op.Mul(split, seeing), HEADS, heads, value.dim).build(op, FLAT)
     elif seeing is not None:
         result = op.Mul(result, op.Squeeze(seeing, [1]))
-    place_result(op, probe, layer.result, result)
+    place_result(op, probe, layer.result, result, dtype)
     for old, new in zip(layer.node.outputs[1:], presents, strict=False):
         op.replace(old, new)
 

@@ -50,6 +50,8 @@ def fuse(
             shards.divide_heads(model, world_size)
         if world_size > 1 or shards.collectives(model):
             path = files.save(shards.alone(model), scratch / "source.onnx")
+        # From here on the graph can be trusted to be well formed.
+        files.Session(path, "the source graph", optimize=False)
         inputs = Inputs(model.graph)
         for name, role, size in (("batch", "batch", batch), ("length", "new", length)):
             if size is not None and inputs.static.get(role, size) != size:
@@ -96,9 +98,10 @@ def _load(path: Path) -> ir.Model:
     try:
         passes.InlinePass()(model)
         _tidy(model)
-    except (ValueError, RuntimeError) as error:
-        raise CheckpointError(f"{path} is not a valid ONNX graph: {error}") from error
-    return model
+        # Only copying finds a node input that nothing defines.
+        return model.clone()
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"{path} is not a valid ONNX graph: {str(error)[:200]}") from error
 
 
 def _tidy(model: ir.Model) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuselane.onnx.fusion import files, shards
-from fuselane.onnx.fusion.graphs import MEASURES, Declined, ancestry, kind, operands
+from fuselane.onnx.fusion.graphs import MEASURES, Declined, ancestry, inputs_behind, kind, operands
 from fuselane.onnx.fusion.inputs import Inputs, Sizes, unpadded
 
 # Each size changes, and no two are alike in both, so a dimension shows which one it follows.
@@ -43,18 +43,18 @@ class Probe:
     def dtype(self, value: ir.Value) -> np.dtype:
         return self[value][0].dtype
 
+    def size(self, value: ir.Value) -> int | None:
+        return self[value][0].size if self.knows(value) or value.is_initializer() else None
+
     def fixed(self, value: ir.Value) -> bool:
         """Whether no input can change the value. It may come from widths, such as the head size, but not lengths."""
-        sources = ancestry([value])
-        steps = [each for each in sources if each is value or kind(each.producer()) not in MEASURES]
-        return not any(each.is_graph_input() and not each.is_initializer() for each in sources) and all(
-            np.array_equal(*self[each]) for each in steps if self.knows(each)
+        steps = [each for each in ancestry([value]) if each is value or kind(each.producer()) not in MEASURES]
+        return not inputs_behind(value) and all(
+            np.array_equal(self[each][0], self[each][1]) for each in steps if self.knows(each)
         )
 
     def scalar(self, value: ir.Value) -> float | None:
-        if (self.knows(value) or value.is_initializer()) and self[value][0].size == 1 and self.fixed(value):
-            return float(self[value][0].item())
-        return None
+        return float(self[value][0].item()) if self.size(value) == 1 and self.fixed(value) else None
 
     def formula(self, shape: ir.Value) -> list[int | str]:
         """Each element of a measured shape, as a number or as the attribute of `Sizes` that it follows."""

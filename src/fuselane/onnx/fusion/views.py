@@ -48,9 +48,11 @@ def trace(probe: Probe, start: View, *, scaled: bool = False) -> list[View]:
     return [start, *(view for view in found if view is not None and view.value is not start.value)]
 
 
-def place_result(op: Builder, probe: Probe, result: View, flat: ir.Value) -> None:
+def place_result(op: Builder, probe: Probe, result: View, flat: ir.Value, dtype: np.dtype) -> None:
     """Put a fused node's output where the layer's result was, and where the graph had joined its heads again."""
     targets = [heads_first(array, result.layout, result.dim) for array in probe[result.value]]
+    if dtype != targets[0].dtype:
+        flat = op.Cast(flat, to=ir.DataType.from_numpy(targets[0].dtype))
     value = result.value
     while result.layout != FLAT and len(nodes := readers(value)) == 1 and kind(nodes[0]) in _MOVES:
         if not probe.knows(value := nodes[0].outputs[0]):
@@ -90,7 +92,7 @@ def as_scaling(probe: Probe, node: ir.Node) -> tuple[ir.Value, float] | None:
 
 
 def nonempty(probe: Probe, concat: ir.Node) -> list[ir.Value]:
-    return [part for part in operands(concat) if probe[part][0].size or not probe.fixed(part)]
+    return [part for part in operands(concat) if probe.size(part) != 0 or not probe.fixed(part)]
 
 
 def _view(probe: Probe, value: ir.Value, factor: float, targets: list[np.ndarray]) -> View | None:
