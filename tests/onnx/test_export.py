@@ -15,6 +15,7 @@ from fuselane.cli import main
 from fuselane.errors import ArgumentError, CheckpointError, NotFoundError, UnsupportedError
 from fuselane.onnx import export, graph
 from fuselane.staging import staged
+from tests.packed import save_packed
 from tests.tiny import FAMILIES, save_tiny
 
 TEXTS = [[7], list(range(30, 35)), list(range(100, 160)), list(range(17))]
@@ -78,6 +79,22 @@ def test_int4_codes_are_kept_exactly(source, zero):
     session = ort.InferenceSession(ir.to_proto(graph.build(model, int8=False)).SerializeToString())
     logits = run(session, [TEXTS[3]], [0])["logits"]
     torch.testing.assert_close(torch.tensor(logits), reference.logits(model, TEXTS[3], 1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("awq", {"skip": ["0.mlp.up"]}),
+        ("compressed-tensors", {"act_order": True}),
+        ("gptq", {"act_order": True, "apart": ["k_proj", "gate"], "attention_bias": True, "mlp_bias": True}),
+    ],
+)
+def test_a_quantized_checkpoint_keeps_its_weights(tmp_path, method, options):
+    model = save_packed(tmp_path / "source", method, **options)
+    llm = on_cpu(export(tmp_path / "source", tmp_path / "out", dtype="float16").path)
+    logits, expected = llm.logits(TEXTS[3])[0], expected_logits(model, TEXTS[3])
+    assert llm.weights == "int4"
+    assert (logits - expected).norm() < 0.005 * expected.norm()
 
 
 @pytest.mark.parametrize("weights", [None, "int4"])

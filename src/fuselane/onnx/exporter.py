@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fuselane
 from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint.folder import TOKENIZER_FILES
 from fuselane.checkpoint.formats import weight_format
 from fuselane.engine import arguments
 from fuselane.engine.engine import Engine
@@ -25,10 +26,7 @@ from fuselane.staging import staged
 _CPU = torch.device("cpu")
 # By the activations' type. A fault in the graph gives an error near 1.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.int8: 0.25}
-_KEPT_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-)
+_KEPT_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 
 def export(
@@ -59,8 +57,7 @@ def export(
     context = checkpoint.config.max_context if max_context is None else arguments.whole("max_context", max_context)
     with staged(output) as path:
         llama = checkpoint.load(weights, chosen, _CPU, context)
-        matrices = (linear.weight for layer in llama.layers for linear in (layer.qkv, layer.gate_up, layer.down))
-        weights = None if all(isinstance(matrix, Tensor) for matrix in matrices) else "int4"
+        weights = weights if checkpoint.scheme is None else "int4"
         activations = activation_type(weights, chosen)
         path.mkdir()
         onnx_ir.save(build(llama, int8=activations == torch.int8), path / GRAPH, external_data=DATA)
@@ -80,11 +77,11 @@ def export(
 
 
 def cached_export(checkpoint: Checkpoint, weights: str | None, dtype: torch.dtype) -> Export:
-    """Export a checkpoint once. A change to any of its files makes it another checkpoint."""
+    """Export a checkpoint once. A change to its weights or settings makes it another checkpoint."""
     weight_format(weights)
     files = []
     if (folder := checkpoint.folder) is not None:
-        files = [*folder.weight_files(), *(folder.path / name for name in _KEPT_FILES if (folder.path / name).exists())]
+        files = [*folder.weight_files(), *sorted(file for file in folder.path.glob("*.json") if file.is_file())]
     stamps = [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     key = FORMAT, fuselane.__version__, checkpoint.config, sorted(checkpoint.end_tokens), weights, dtype, stamps
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fuselane", "onnx")

@@ -14,13 +14,14 @@ from torch import Tensor
 
 import fuselane
 from fuselane.kernels.problems import Norm
-from fuselane.model.llama import Layer, Linear, Llama
+from fuselane.model.linear import Linear, Unfused
+from fuselane.model.llama import Layer, Llama
 from fuselane.onnx import nbits
 from fuselane.onnx.folder import cache_names, padded_head_dim
 
 _MICROSOFT = "com.microsoft"
 _CONTRIB_OPS = {"GroupQueryAttention", "MatMulNBits", "QuickGelu", "SkipSimplifiedLayerNormalization"}
-_TYPES = {torch.float32: ir.DataType.FLOAT, torch.float16: ir.DataType.FLOAT16, torch.uint8: ir.DataType.UINT8}
+_TYPES = {torch.float32: ir.DataType.FLOAT, torch.float16: ir.DataType.FLOAT16}
 _INT8_ACTIVATIONS = 4  # an accuracy_level of MatMulNBits
 
 
@@ -45,14 +46,14 @@ class _Builder:
         update = None  # what is still to be added to x: the next norm does that
         for index, layer in enumerate(self.model.layers):
             at = f"layers.{index}"
-            x, normed = self.add_and_norm(f"{at}.qkv", x, update, layer.qkv.norm)
+            x, normed = self.add_and_norm(f"{at}.qkv", x, update, layer.qkv)
             attended = self.attend(index, layer, self.linear(f"{at}.qkv", normed, layer.qkv))
             if layer is self.model.layers[-1]:  # from here on, no token affects another
                 x, attended = self.op("Gather", x, wanted), self.op("Gather", attended, wanted)
             update = self.linear(f"{at}.output", attended, layer.output)
-            x, normed = self.add_and_norm(f"{at}.gate_up", x, update, layer.gate_up.norm)
+            x, normed = self.add_and_norm(f"{at}.gate_up", x, update, layer.gate_up)
             update = self.linear(f"{at}.down", self.linear(f"{at}.gate_up", normed, layer.gate_up), layer.down)
-        logits = head(self.add_and_norm("head", x, update, self.model.head.norm)[1])
+        logits = head(self.add_and_norm("head", x, update, self.model.head)[1])
         self.graph.outputs.insert(0, _described(logits, "logits", self.type, ["wanted", self.config.vocab_size]))
         return ir.Model(self.graph, ir_version=10, producer_name="fuselane", producer_version=fuselane.__version__)
 
@@ -107,8 +108,13 @@ class _Builder:
         resized = self.op("Pad", halves, self.whole([0, 0, 0, 0, 0, (new_size - size) // 2]))
         return self.op("Reshape", resized, self.whole([0, -1]))
 
-    def linear(self, name: str, x: ir.Value, linear: Linear) -> ir.Value:
-        """All of a Linear but its norm."""
+    def linear(self, name: str, x: ir.Value, linear: Linear | Unfused) -> ir.Value:
+        """All of a projection but its norm."""
+        if isinstance(linear, Unfused):
+            halves = [self.linear(f"{name}.first", x, linear.first), self.linear(f"{name}.rest", x, linear.rest)]
+            return self.gate(*halves) if linear.gated else self.op("Concat", *halves, axis=1)
+        if linear.order is not None:
+            x = self.op("Gather", x, self.tensor(f"{name}.order", linear.order), axis=1)
         weight, outputs = linear.weight, linear.weight.shape[0]
         rows: Any = torch.arange(outputs).view(-1, 2).T.flatten() if linear.gated else slice(None)  # gates, then ups
         bias = None if linear.bias is None else self.tensor(f"{name}.bias", linear.bias[rows])
@@ -116,9 +122,9 @@ class _Builder:
             y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), bias, transB=1)
         else:
             y = self.product(x, *self.blocks(name, nbits.from_int4(weight, rows)), bias)
-        if not linear.gated:
-            return y
-        gate, up = self.ops("Split", [y], 2, axis=1, num_outputs=2)
+        return self.gate(*self.ops("Split", [y], 2, axis=1, num_outputs=2)) if linear.gated else y
+
+    def gate(self, gate: ir.Value, up: ir.Value) -> ir.Value:
         return self.op("Mul", self.op("QuickGelu", gate, alpha=1.0), up)  # x * sigmoid(alpha * x)
 
     def embedding_and_head(self, token_ids: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
@@ -149,11 +155,11 @@ class _Builder:
         level = _INT8_ACTIVATIONS * self.int8
         return self.op("MatMulNBits", x, *tensors, None, bias, accuracy_level=level, **attributes)
 
-    def add_and_norm(self, name: str, x: ir.Value, update: ir.Value | None, norm: Norm | None) -> tuple[ir.Value, ...]:
-        """The sum, and the sum normalized."""
+    def add_and_norm(self, name: str, x: ir.Value, update: ir.Value | None, reader: Linear) -> tuple[ir.Value, ...]:
+        """The sum, and the sum under the norm of the projection that reads it."""
+        norm = _norm_of(reader)
         if update is None:
             return x, self.norm(name, x, norm)
-        assert norm is not None
         inputs = [x, update, self.tensor(f"{name}.gain", norm.weight)]
         normed, mean, deviation, x = self.ops("SkipSimplifiedLayerNormalization", inputs, 4, epsilon=norm.eps)
         mean.name = deviation.name = ""  # not wanted
@@ -191,6 +197,14 @@ class _Builder:
         value = ir.Value(name=tensor.name, const_value=tensor)
         self.graph.register_initializer(value)
         return value
+
+
+def _norm_of(linear: Linear | Unfused) -> Norm:
+    """With its gains in the order of the inputs."""
+    linear = linear.first if isinstance(linear, Unfused) else linear
+    assert linear.norm is not None
+    gains, eps = linear.norm
+    return Norm(gains if linear.order is None else gains[linear.order.argsort()], eps)
 
 
 def _described(value: ir.Value, name: str, kind: ir.DataType, shape: Sequence[Any]) -> ir.Value:
