@@ -1,6 +1,7 @@
 """Every layout, length, window and geometry against float64."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -123,3 +124,21 @@ def test_a_graph_follows_new_lengths(on_gpu_kernels, queries):
         graph.replay()
         for rows, query, k, v, n in zip(out.split(queries), qs, ks, vs, lengths, strict=True):
             assert_attention(rows, query, k[:n], v[:n], causal=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_repeated_geometry_reads_the_new_tensors(on_gpu_kernels, layout):
+    on, pairs = on_gpu_kernels, [(1, 700), (1, 90)] if layout == "decode" else [(70, 200)] * 2
+    for _ in range(3):
+        on.check(layout, [on.qkv(*pair) for pair in pairs], causal=True)
+
+
+def test_a_repeated_call_neither_confuses_nor_keeps_tensors(on_gpu_kernels):
+    on = on_gpu_kernels
+    q, k, v = on.qkv(77, 77, batch=[2], heads=(2, 2))
+    first = on.dense(q, q, q)
+    assert_attention(on.dense(q, k, v), q, k, v)
+    assert_attention(first, q, q, q)
+    storages = [weakref.ref(x.untyped_storage()) for x in (q, first)]
+    del q, first
+    assert [storage() for storage in storages] == [None, None]

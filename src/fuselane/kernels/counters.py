@@ -18,7 +18,17 @@ _unclaimed: dict[torch.device, Tensor] = {}
 
 
 def counters(count: int, device: torch.device) -> Tensor:
-    """At least `count` int32 zeros that no concurrent launch uses."""
+    """`count` int32 zeros that no concurrent launch uses."""
+    zeros = _claim(count, device)[:count]
+    vars(zeros)["counts"] = True
+    return zeros
+
+
+def are_counters(tensor: Tensor) -> bool:
+    return "counts" in vars(tensor)
+
+
+def _claim(count: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and count <= _FOR_A_STREAM:
         with _lock:
             if not torch.cuda.is_current_stream_capturing():

@@ -3,7 +3,8 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -51,6 +52,7 @@ class _AbsentDriver:
 
 
 _absent: _AbsentDriver | None = None
+_noted: ContextVar[list | None] = ContextVar("launches", default=None)
 
 
 @contextmanager
@@ -103,15 +105,38 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
 
     Grids have one axis because the other two stop at 65,535.
     """
+    options["enable_fp_fusion"] = True  # Triton 3.9 announces that the default will change
     if gpu_of(device).overlaps_launches:
         options["launch_pdl"] = True
     if _absent:
         _absent.compiled.append(kernel.warmup(*args, grid=(programs,), **options))
-    elif INTERPRETED or device.index == torch.cuda.current_device():
-        kernel[programs,](*args, **options)
-    else:
-        with torch.cuda.device(device):
-            kernel[programs,](*args, **options)
+        return
+    with _on(device):
+        compiled = kernel[programs,](*args, **options)
+    if (launches := _noted.get()) is not None:
+        launches.append((compiled, programs, args))
+
+
+def relaunch(compiled: Any, programs: int, device: torch.device, args: tuple) -> None:
+    """Launch what `launch` compiled, with arguments that Triton would specialize in the same way."""
+    with _on(device):
+        stream = triton.runtime.driver.active.get_current_stream(device.index)
+        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+
+
+def _on(device: torch.device) -> AbstractContextManager:
+    return nullcontext() if INTERPRETED or device.index == torch.cuda.current_device() else torch.cuda.device(device)
+
+
+@contextmanager
+def noting_launches() -> Iterator[list[tuple[Any, int, tuple]]]:
+    """Gather this thread's launches: the compiled kernel, the programs and the arguments of each."""
+    launches: list[tuple[Any, int, tuple]] = []
+    token = _noted.set(launches)
+    try:
+        yield launches
+    finally:
+        _noted.reset(token)
 
 
 @triton.constexpr_function

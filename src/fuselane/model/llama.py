@@ -9,7 +9,7 @@ from fuselane.kernels.problems import Attention, Norm, Rotation
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear
-from fuselane.ops.attention import _run as run
+from fuselane.ops import attention
 from fuselane.ops.layers import rotate
 from fuselane.ops.tokens import take_rows
 
@@ -27,13 +27,13 @@ class Layer:
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, pages: tuple[Tensor, Tensor], last: bool) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, turns.shape[1]))
         q = rotate(Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm))
-        attended = run(self._attention(q, batch, pages), None)[0].view(len(q), -1)
+        attended = attention.run(self._problem(q, batch, pages))[0].view(len(q), -1)
         if last and batch.wanted is not None:  # from here on, no token affects another
             x, attended = x.index_select(0, batch.wanted), attended.index_select(0, batch.wanted)
         x = self.output(attended, residual=x)
         return self.down(self.gate_up(x), residual=x)
 
-    def _attention(self, q: Tensor, batch: Batch, pages: tuple[Tensor, Tensor]) -> Attention:
+    def _problem(self, q: Tensor, batch: Batch, pages: tuple[Tensor, Tensor]) -> Attention:
         return Attention(
             q.unsqueeze(1 if batch.cu_seqlens_q is None else 0),
             *pages,

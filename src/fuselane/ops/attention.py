@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.kernels.problems import Attention
-from fuselane.ops import backends, sequences, torch_attention, validation
+from fuselane.ops import backends, replays, sequences, torch_attention, validation
 from fuselane.ops.validation import Window
 
 
@@ -39,7 +39,7 @@ def attention(
     Returns:
         The output, shaped like `q`, or the pair of it and the log-sum-exp.
     """
-    out, lse = _run(validation.dense(q, k, v, causal, scale, window, deterministic, return_lse), backend)
+    out, lse = run(validation.dense(q, k, v, causal, scale, window, deterministic, return_lse), backend)
     return out if lse is None else (out, lse)
 
 
@@ -72,7 +72,7 @@ def attention_varlen(
         The output, shaped like `q`, or the pair of it and the log-sum-exp [heads, tokens].
     """
     problem = validation.ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, scale, window, deterministic, return_lse)
-    return _packed(problem, *_run(problem, backend))
+    return _packed(problem, *run(problem, backend))
 
 
 def attention_paged(
@@ -106,7 +106,7 @@ def attention_paged(
     problem = validation.paged(
         q, k_pages, v_pages, page_table, kv_lens, cu_seqlens_q, causal, scale, window, deterministic, return_lse
     )
-    return _packed(problem, *_run(problem, backend))
+    return _packed(problem, *run(problem, backend))
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,30 +162,42 @@ def explain(
     return Explanation(chosen, {name: why or [passed_over] for name, why in reasons.items() if name != chosen})
 
 
-def _run(problem: Attention, backend: str | None) -> tuple[Tensor, Tensor | None]:
-    device = problem.q.device
-    if backend is None:
-        for backend in backends.usable(device):
-            if backend == "torch" or not _refusals(backend, problem):
-                break
-    else:
+def run(problem: Attention, backend: str | None = None) -> tuple[Tensor, Tensor | None]:
+    """Compute a problem whose shapes and dtypes are known to be right."""
+    if backend is not None:
         backends.check_name(backend)
-        if reasons := backends.refusals(backend, device, True) or _refusals(backend, problem):
-            raise UnsupportedError(f"backend {backend!r} cannot run this call: {'; '.join(reasons)}")
-    if backend == "torch":  # it reads the indices anyway, and checks them as it does
+    if problem.q.is_cuda and not _needs_gradients(problem):
+        key, tensors = replays.identify(problem, backend)
+        if replay := replays.known.get(key):
+            return replay(tensors)
+    chosen = _choose(problem, backend)
+    if chosen == "torch":  # it reads the indices anyway, and checks them as it does
         return torch_attention.forward(problem)
     if problem.q.is_cpu and (problem.cu_seqlens_q is not None or problem.page_table is not None):
         sequences.Indices.read(problem).spans()
     if _is_empty(problem):
         return torch_attention.nothing_seen(problem)
-    return backends.load(backend, "attention").forward(problem)
+    forward = backends.load(chosen, "attention").forward
+    return replays.record(problem, backend, forward) if problem.q.is_cuda else forward(problem)
+
+
+def _choose(problem: Attention, backend: str | None) -> str:
+    if backend is None:
+        return next(name for name in backends.usable(problem.q.device) if not _refusals(name, problem))
+    if reasons := backends.refusals(backend, problem.q.device, True) or _refusals(backend, problem):
+        raise UnsupportedError(f"backend {backend!r} cannot run this call: {'; '.join(reasons)}")
+    return backend
+
+
+def _needs_gradients(problem: Attention) -> bool:
+    return (problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad) and torch.is_grad_enabled()
 
 
 def _refusals(backend: str, problem: Attention) -> list[str]:
     """Why a backend that runs on this device declines this problem."""
     if backend == "torch":
         return []
-    if (problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad) and torch.is_grad_enabled():
+    if _needs_gradients(problem):
         return [backends.NO_BACKWARD]
     return [] if _is_empty(problem) else backends.load(backend, "attention").refusals(problem)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
@@ -144,7 +145,7 @@ def _produce(
 @gluon.jit
 def _receive_tile(shared: Shared, turn: gl.tensor) -> tuple:
     stage = receive(shared.q.channel, turn)
-    f = ()
+    f: gl.tuple = ()
     for field in gl.static_range(_FIELDS):
         f += (gl.sum(shared.notes.index(stage * _FIELDS + field).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
     return stage, Tile(f[0], f[1], f[2], f[3], f[4], f[5], f[6])
@@ -158,9 +159,10 @@ def _consume(
     CONSUMERS: gl.constexpr = shared.q.tiles.shape[0] // QUERY_STAGES
     PACK: gl.constexpr = out.boxes.block_type.shape[3]
     KEYS: gl.constexpr = shared.k.tiles.shape[1]
+    WIDE: gl.constexpr = shared.k.tiles.shape[2] > 128
     turn, key_turn = 0, 0
     stage, tile = _receive_tile(shared, turn)
-    while tile.queries > 0:
+    while tl.condition(tile.queries > 0, disable_licm=WIDE):  # or hoisted addresses would spill
         q, first_row = shared.q.tiles.index(stage * CONSUMERS + ME), (tile.block * CONSUMERS + ME) * 64
         window, blocks = _blocks(tile, bounds, 64 * CONSUMERS, PACK, KEYS)
         result = attend(

@@ -26,7 +26,6 @@ from fuselane.kernels.parts.visibility import UNBOUNDED, key_blocks, window_of
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
-
 # Four stages are over half a processor's shared memory. So no processor gets two programs, however the small kernel
 # before this one was placed, and the kernels after it find one place on each.
 _STAGES = 4
@@ -57,7 +56,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
         *(problem.left, UNBOUNDED if problem.right is None else problem.right, problem.scale * LOG2_E),
         *(problem.group, q.shape[3], padded_dim, page, problem.settled, keys, _STAGES),
         num_warps=4,
-        maxnreg=120,
+        maxnreg=128,
     )
     return results
 
@@ -158,24 +157,13 @@ def _decode(
     keys = open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
     streams = keys, open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
+    paging = page_table, table_stride, pages
     if not SETTLED:
         await_inputs()
     gl.warp_specialize(
         [
             (_consume, (streams, q, results, scratch, scale, extent, kv_lens, (left, right), GROUP, DIM)),
-            (
-                _produce,
-                (
-                    streams,
-                    sources,
-                    (page_table, table_stride, pages),
-                    extent,
-                    kv_lens,
-                    (left, right),
-                    PAGE,
-                    SETTLED,
-                ),
-            ),
+            (_produce, (streams, sources, paging, extent, kv_lens, (left, right), PAGE, SETTLED)),
         ],
         [1],
         [48],

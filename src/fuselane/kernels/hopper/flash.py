@@ -24,7 +24,7 @@ def open_stream(dtype: gl.constexpr, shape: gl.tuple, STAGES: gl.constexpr, READ
 @gluon.jit
 def _look_up(paging: gl.tuple, tile: Tile, key: gl.tensor, PAGE: gl.constexpr, KEYS: gl.constexpr) -> tuple:
     """The page table's entries for the block at `key`, unchecked."""
-    entries = ()
+    entries: gl.tuple = ()
     if PAGE is not None:
         table = paging[0] + tile.sequence.to(gl.int64) * paging[1] + key // PAGE
         for i in gl.static_range(max(KEYS // PAGE, 1)):
@@ -37,10 +37,10 @@ def _send_block(
     stream: Stream, turn: gl.tensor, x: Rows, tile: Tile, place: gl.tuple, entries: gl.tuple, PAGE: gl.constexpr
 ) -> None:
     key, head, pages = place
+    corners: gl.tuple = ()
     if PAGE is None:
-        corners = (corner(x, tile.sequence, tile.k_start, tile.keys, key, head),)
+        corners += (corner(x, tile.sequence, tile.k_start, tile.keys, key, head),)
     else:
-        corners = ()
         for i in gl.static_range(len(entries)):
             filled = clamp(tile.keys - (key // PAGE + i) * PAGE, 0, PAGE)
             corners += (corner(x, clamp(entries[i], 0, pages - 1), 0, filled, key % PAGE, head),)

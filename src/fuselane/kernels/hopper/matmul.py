@@ -179,7 +179,8 @@ def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_
     operand: gl.constexpr = gl.DotOperandLayout(0, y.type.layout, 2)
     all_words, all_groups = _read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS)
     words, groups = _pieces(all_words, PIECES), _pieces(all_groups, PIECES)
-    sums, weights = y, ()
+    sums = y
+    weights: gl.tuple = ()
     for i in gl.static_range(PIECES):
         weights += (gl.convert_layout(dequantize(words[i], groups[i], x.tiles.dtype), operand, assert_trivial=True),)
         columns = x.tiles.index(receive(x.channel, turn * PIECES + i)).permute((1, 0))

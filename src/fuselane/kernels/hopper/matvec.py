@@ -17,7 +17,6 @@ from fuselane.kernels.parts.products import add_bias, deliver, destination, gate
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
-
 _WARPS, _STAGES = 8, 4  # of 16 KB each
 
 
@@ -71,7 +70,8 @@ def _stage_activations(
     layout: gl.constexpr = gl.BlockedLayout([1, max(CHUNK // 32 // WARPS, 2)], [1, 32], [1, WARPS], [1, 0])
     token = gl.arange(0, TOKENS, gl.SliceLayout(1, layout))[:, None]
     column = gl.arange(0, CHUNK, gl.SliceLayout(0, layout))[None, :]
-    gains, parts = (), ()
+    gains: gl.tuple = ()
+    parts: gl.tuple = ()
     if norm is not None:
         for i in gl.static_range(CHUNKS):
             gains += (gl.load(norm + i * CHUNK + column, column < INPUTS - i * CHUNK, 0),)
@@ -137,9 +137,8 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
     dots = mma_v2(_left(bare_codes(words, columns.dtype), GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
 
     ones = gl.full([16, WORDS], 0x11111111, gl.int32, word_layout(16, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
-    totals = mma_v2(
-        _left(bare_codes(ones, columns.dtype), GROUPS, mma), columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma)
-    )
+    ones = _left(bare_codes(ones, columns.dtype), GROUPS, mma)
+    totals = mma_v2(ones, columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma))
     stacked = dots.reshape([GROUPS, ROWS // 16, 16, 8])  # each 16 rows have the same totals
     totals = gl.convert_layout(totals, gl.SliceLayout(1, stacked.type.layout), assert_trivial=True)[:, None, :, :]
     totals = gl.convert_layout(gl.broadcast(totals, stacked)[0].reshape(sums.shape), mma, assert_trivial=True)

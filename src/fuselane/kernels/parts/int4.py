@@ -1,10 +1,11 @@
 """From `Int4Weight`'s words to 16-bit operands for the tensor cores."""
 
+import struct
+
 import triton
 import triton.language as tl
 
 from fuselane.kernels.toolchain import on_nvidia_sm90
-
 
 # A float's lowest bit patterns are the multiples of its smallest value. So a nibble needs only masking to become a
 # number, with no integer conversion, and may even stay in the upper half of its byte, where it counts 16 times.
@@ -17,35 +18,26 @@ def _ptx(setup: str, pairs: list[str]) -> str:
     return f"{{ .reg .b16 s, z; .reg .b32 t, high, ss, zz, s0, s1; shr.u32 high, $8, 8; {setup} {steps} }}"
 
 
-def _times(result: str, factor: str, power: int, sign: int = 0) -> str:
-    bits = (sign << 15 | 127 + power << 7) * 0x10001
-    return f"mov.b32 t, {bits:#x}; mul.bf16x2 {result}, {factor}, t;"
+def _bf16_times(result: str, x: str, power_of_two: float) -> str:
+    bits = int.from_bytes(struct.pack(">f", power_of_two)[:2] * 2)
+    return f"mov.b32 t, {bits:#x}; mul.bf16x2 {result}, {x}, t;"
 
 
-_GROUP = "mov.b32 {s, z}, $9; mov.b32 ss, {s, s}; mov.b32 zz, {z, z};"
-_EIGHT_CODES = tl.constexpr(_ptx("", _PAIRS))
-# One FMA a pair: code * scale - zero * scale. A scale cannot grow by the whole 2^133, hence `weight_unit`.
-_EIGHT_BF16 = tl.constexpr(
-    _ptx(
-        _GROUP
-        + _times("s0", "ss", 117)
-        + _times("s1", "ss", 113)
-        + _times("zz", "zz", -16, 1)
-        + "mul.bf16x2 zz, zz, ss;",
-        [f"{pair} fma.rn.bf16x2 t, t, s{i % 2}, zz;" for i, pair in enumerate(_PAIRS)],
-    )
-)
-# fp16 lacks the range for that. Set into the mantissa of 1024, a code reads as 1024 + code.
-_EIGHT_FP16 = tl.constexpr(
-    _ptx(
-        _GROUP + "mov.b32 t, 0x64006400; add.f16x2 zz, zz, t;",
-        [
-            f"shr.u32 t, $8, {4 * i}; lop3.b32 t, t, 0x000f000f, 0x64006400, 0xea; sub.f16x2 t, t, zz; mul.f16x2 t, t, ss;"
-            for i in range(4)
-        ],
-    )
-)
 _EIGHT_RESULTS = tl.constexpr("=h," * 8)
+_EIGHT_CODES = tl.constexpr(_ptx("", _PAIRS))
+_GROUP = "mov.b32 {s, z}, $9; mov.b32 ss, {s, s}; mov.b32 zz, {z, z};"
+
+# bf16 takes one FMA a pair: code * scale - zero * scale. A code of 1 is 2^-133, and a scale cannot grow by all of that.
+_BF16_UNIT = 2.0**-16
+_SCALES = _bf16_times("s0", "ss", 2.0**133 * _BF16_UNIT) + _bf16_times("s1", "ss", 2.0**129 * _BF16_UNIT)
+_OFFSET = _bf16_times("zz", "zz", -_BF16_UNIT) + "mul.bf16x2 zz, zz, ss;"
+_FMAS = [f"{pair} fma.rn.bf16x2 t, t, s{i % 2}, zz;" for i, pair in enumerate(_PAIRS)]
+_EIGHT_BF16 = tl.constexpr(_ptx(_GROUP + _SCALES + _OFFSET, _FMAS))
+
+# fp16 lacks the range for that. Set into the mantissa of 1024, a code reads as 1024 + code.
+_FP16_PAIR = "lop3.b32 t, t, 0x000f000f, 0x64006400, 0xea; sub.f16x2 t, t, zz; mul.f16x2 t, t, ss;"
+_FP16_ZERO = "mov.b32 t, 0x64006400; add.f16x2 zz, zz, t;"
+_EIGHT_FP16 = tl.constexpr(_ptx(_GROUP + _FP16_ZERO, [f"shr.u32 t, $8, {4 * i}; {_FP16_PAIR}" for i in range(4)]))
 
 
 @triton.jit
@@ -86,7 +78,7 @@ def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.t
 
 @triton.constexpr_function
 def weight_unit(dtype: tl.dtype) -> float:
-    return 2.0**-16 if dtype == tl.bfloat16 and on_nvidia_sm90() else 1.0
+    return _BF16_UNIT if dtype == tl.bfloat16 and on_nvidia_sm90() else 1.0
 
 
 @triton.jit

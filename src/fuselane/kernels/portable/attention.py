@@ -56,7 +56,7 @@ def _settings(gpu: Gpu, row_bytes: int, decoding: bool, wide: bool) -> Settings:
     if wide:  # fp32 runs on the CUDA cores, out of registers
         tiles = Settings(16, 32 if row_bytes <= 512 else 16, 4, 2)
     elif decoding:
-        tiles = Settings(16, 128 if row_bytes <= 256 else 64, 4, 2)
+        tiles = Settings(16, 64 if row_bytes <= 256 else 32, 4, 3)
     else:
         tiles = Settings(128, 64, 8, 3) if row_bytes <= 256 else Settings(64, 32, 8, 3)
     while (tiles.rows + 2 * tiles.stages * tiles.keys) * row_bytes > gpu.shared_bytes:
@@ -200,10 +200,10 @@ def _forward(
             )
     else:
         walk = start_walk(tl.arange(0, MOST_SEQUENCES), extent, kv_lens, (left, right), SHAPE.keys, 1)
-        while walk.at < walk.stop:
+        while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
             tile, segment, walk = take_segment(walk, extent, kv_lens, (left, right), SHAPE.keys)
             result = _attend(
                 (q, k, v), tile, tile.sequence, (page_table, table_stride, pages), (left, right), scale, segment, SHAPE
             )
-            indices = row, column, tl.arange(0, 512), tl.arange(0, 16)
+            indices = row, column, tl.arange(0, 256), tl.arange(0, 8)
             finish_segment(result, results, scratch, (extent, tile, segment), indices, SHAPE.group, SHAPE.dim)
