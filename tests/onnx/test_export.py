@@ -103,15 +103,25 @@ def test_a_layer_has_one_attention_and_a_tied_matrix_is_stored_once(source, tmp_
     kinds = [node.op_type for node in model.graph]
     assert (kinds.count("GroupQueryAttention"), kinds.count("MatMulNBits" if weights else "Gemm")) == (2, 9)
     tensors = [value.const_value for value in model.graph.initializers.values()]
-    [matrix] = [tensor for tensor in tensors if tensor.size == 264 * 64]
-    assert matrix.location == "model.onnx.data"  # outside the graph, so no limit of 2 GiB applies
+    matrices = [tensor for tensor in tensors if tensor.shape.dims[:1] == (264,) and tensor.size > 264]
+    assert sum(matrix.size for matrix in matrices) == 264 * 64
+    assert {x.location for x in matrices} == {"model.onnx.data"}  # outside the graph, so no limit of 2 GiB applies
+
+
+def test_greedy_steps_choose_as_the_whole_8_bit_head_would(tmp_path):
+    save_tiny(tmp_path / "source", tokenizer=False, vocab_size=4000, hidden_size=96)
+    llm = on_cpu(export(tmp_path / "source", tmp_path / "out", weights="int4").path)
+    prompts = [[token] for token in range(200)]
+    chosen = torch.tensor([completion.token_ids for completion in llm.generate(prompts, max_new_tokens=1)])
+    logits = torch.cat(llm.logits(prompts))
+    assert (logits.amax(1, keepdim=True) - logits.gather(1, chosen)).max() < 0.005  # the coarse half alone: 0.3
 
 
 def run(session, texts, past_lengths, cache=None):
     """As a user of the bare graph would, with no shared buffer."""
     lengths = np.array([len(text) for text in texts])
     feed = {"token_ids": np.concatenate(texts), "new_lengths": lengths, "past_lengths": np.array(past_lengths)}
-    feed["wanted"] = lengths.cumsum() - 1
+    feed |= {"wanted": lengths.cumsum() - 1, "greedy": np.array([False])}
     for name in [x.name for x in session.get_inputs() if x.name.startswith("past.")]:
         feed[name] = cache[name.replace("past", "present")] if cache else np.zeros((len(texts), 2, 0, 16), np.float32)
     return dict(zip([x.name for x in session.get_outputs()], session.run(None, feed), strict=True))

@@ -3,10 +3,8 @@
 Tokens stay packed end to end. Only GroupQueryAttention, which wants a rectangle, sees them padded on the right.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 import torch.nn.functional as F
@@ -18,11 +16,8 @@ from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.onnx import nbits
 from fuselane.onnx.folder import cache_names, padded_head_dim
-
-_MICROSOFT = "com.microsoft"
-_CONTRIB_OPS = {"GroupQueryAttention", "MatMulNBits", "QuickGelu", "SkipSimplifiedLayerNormalization"}
-_TYPES = {torch.float32: ir.DataType.FLOAT, torch.float16: ir.DataType.FLOAT16}
-_INT8_ACTIVATIONS = 4  # an accuracy_level of MatMulNBits
+from fuselane.onnx.head import FloatHead, Int8Head
+from fuselane.onnx.writer import Writer
 
 
 def build(model: Llama, int8: bool) -> ir.Model:
@@ -30,19 +25,24 @@ def build(model: Llama, int8: bool) -> ir.Model:
     return _Builder(model, int8).build()
 
 
-class _Builder:
+class _Builder(Writer):
     def __init__(self, model: Llama, int8: bool):
-        self.model, self.config, self.int8, self.type = model, model.config, int8, _TYPES[model.dtype]
+        super().__init__(model.dtype)
+        self.model, self.config, self.int8 = model, model.config, int8
         self.head_dim = padded_head_dim(self.config)
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, _MICROSOFT: 1}, name="llama")
 
     def build(self) -> ir.Model:
         token_ids = self.input("token_ids", ir.DataType.INT64, ["tokens"])
         new, past = (self.input(name, ir.DataType.INT64, ["batch"]) for name in ("new_lengths", "past_lengths"))
         wanted = self.input("wanted", ir.DataType.INT64, ["wanted"])
+        greedy = self.input("greedy", ir.DataType.BOOL, [1])
         self.address(new, past)
 
-        x, head = self.embedding_and_head(token_ids)
+        embedding, matrix = self.model.embedding, self.model.head.weight
+        assert isinstance(matrix, Tensor)
+        head = Int8Head(self, matrix) if self.int8 else FloatHead(self, matrix)
+        tied = matrix.data_ptr() == embedding.data_ptr()
+        x = head.rows(token_ids) if tied else self.op("Gather", self.tensor("embedding", embedding), token_ids)
         update = None  # what is still to be added to x: the next norm does that
         for index, layer in enumerate(self.model.layers):
             at = f"layers.{index}"
@@ -53,8 +53,8 @@ class _Builder:
             update = self.linear(f"{at}.output", attended, layer.output)
             x, normed = self.add_and_norm(f"{at}.gate_up", x, update, layer.gate_up)
             update = self.linear(f"{at}.down", self.linear(f"{at}.gate_up", normed, layer.gate_up), layer.down)
-        logits = head(self.add_and_norm("head", x, update, self.model.head)[1])
-        self.graph.outputs.insert(0, _described(logits, "logits", self.type, ["wanted", self.config.vocab_size]))
+        _, normed = self.add_and_norm("head", x, update, self.model.head)
+        self.output("logits", head.logits(normed, greedy), ["wanted", self.config.vocab_size])
         return ir.Model(self.graph, ir_version=10, producer_name="fuselane", producer_version=fuselane.__version__)
 
     def address(self, new: ir.Value, past: ir.Value) -> None:
@@ -97,7 +97,7 @@ class _Builder:
             local_window_size=layer.window or -1,
         )
         for present, name in zip(presents, cache_names("present", index), strict=True):
-            self.graph.outputs.append(_described(present, name, self.type, shape))
+            self.output(name, present, shape)
         return self.resize_heads(op("GatherND", attended, self.collect), self.head_dim, config.head_dim)
 
     def resize_heads(self, x: ir.Value, size: int, new_size: int) -> ir.Value:
@@ -121,39 +121,12 @@ class _Builder:
         if isinstance(weight, Tensor):
             y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), bias, transB=1)
         else:
-            y = self.product(x, *self.blocks(name, nbits.from_int4(weight, rows)), bias)
+            tensors = [*nbits.store(self, name, weight, rows), None, bias]
+            y = nbits.product(self, x, tensors, weight.shape, weight.group_size, self.int8)
         return self.gate(*self.ops("Split", [y], 2, axis=1, num_outputs=2)) if linear.gated else y
 
     def gate(self, gate: ir.Value, up: ir.Value) -> ir.Value:
         return self.op("Mul", self.op("QuickGelu", gate, alpha=1.0), up)  # x * sigmoid(alpha * x)
-
-    def embedding_and_head(self, token_ids: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
-        """The embedded tokens, and what applies the head. A tied matrix is stored once."""
-        op, embedding, head = self.op, self.model.embedding, self.model.head.weight
-        assert isinstance(head, Tensor)
-        tied = head.data_ptr() == embedding.data_ptr()
-        x = None if tied else op("Gather", self.tensor("embedding", embedding), token_ids)
-        if not self.int8:
-            matrix = self.tensor("head.weight", head)
-            return x or op("Gather", matrix, token_ids), lambda hidden: op("Gemm", hidden, matrix, transB=1)
-        tensors, attributes = self.blocks("head", nbits.round_to_int8(head))
-        if x is None:
-            codes, scales = (op("Gather", tensor, token_ids) for tensor in tensors[:2])
-            levels = op("Sub", op("Cast", codes, to=self.type), op("Cast", self.whole(128), to=self.type))
-            x = op("Reshape", op("Mul", levels, op("Unsqueeze", scales, self.whole([2]))), self.whole([0, -1]))
-            x = op("Slice", x, self.whole([0]), self.whole([self.config.hidden_size]), self.whole([1]))
-        return x, lambda hidden: self.product(hidden, tensors, attributes, None)
-
-    def blocks(self, name: str, matrix: nbits.Blocks) -> tuple[list[Any], dict[str, int]]:
-        """The constant inputs and the attributes of a MatMulNBits."""
-        parts = {"codes": matrix.codes, "scales": matrix.scales, "zeros": matrix.zeros}
-        tensors = [None if tensor is None else self.tensor(f"{name}.{part}", tensor) for part, tensor in parts.items()]
-        outputs, _, size = matrix.codes.shape
-        return tensors, {"K": matrix.inputs, "N": outputs, "bits": matrix.bits, "block_size": size * 8 // matrix.bits}
-
-    def product(self, x: ir.Value, tensors: list[Any], attributes: dict[str, int], bias: ir.Value | None) -> ir.Value:
-        level = _INT8_ACTIVATIONS * self.int8
-        return self.op("MatMulNBits", x, *tensors, None, bias, accuracy_level=level, **attributes)
 
     def add_and_norm(self, name: str, x: ir.Value, update: ir.Value | None, reader: Linear) -> tuple[ir.Value, ...]:
         """The sum, and the sum under the norm of the projection that reads it."""
@@ -170,34 +143,6 @@ class _Builder:
         gain = self.tensor(f"{name}.gain", norm.weight)
         return self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=norm.eps, stash_type=1)
 
-    def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self.ops(kind, inputs, 1, **attributes)[0]
-
-    def ops(self, kind: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any) -> Sequence[ir.Value]:
-        node = ir.node(kind, inputs, attributes, domain=_MICROSOFT * (kind in _CONTRIB_OPS), num_outputs=outputs)
-        self.graph.append(node)
-        return node.outputs
-
-    def input(self, name: str, kind: ir.DataType, shape: Sequence[Any]) -> ir.Value:
-        self.graph.inputs.append(_described(ir.Value(), name, kind, shape))
-        return self.graph.inputs[-1]
-
-    def whole(self, value: int | list[int]) -> ir.Value:
-        name = f"int64 {value}"
-        return self.graph.initializers.get(name) or self.constant(ir.tensor(np.array(value, np.int64), name=name))
-
-    def tensor(self, name: str, tensor: Tensor) -> ir.Value:
-        return self.constant(ir.tensor(tensor.contiguous().numpy(), name=name))
-
-    def lazy(self, name: str, shape: Sequence[int], make: Callable[[], Tensor]) -> ir.Value:
-        """Made only while it is written, so that a second copy of the weights never exists."""
-        return self.constant(ir.LazyTensor(lambda: ir.tensor(make().numpy()), self.type, ir.Shape(shape), name=name))
-
-    def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.Value(name=tensor.name, const_value=tensor)
-        self.graph.register_initializer(value)
-        return value
-
 
 def _norm_of(linear: Linear | Unfused) -> Norm:
     """With its gains in the order of the inputs."""
@@ -205,8 +150,3 @@ def _norm_of(linear: Linear | Unfused) -> Norm:
     assert linear.norm is not None
     gains, eps = linear.norm
     return Norm(gains if linear.order is None else gains[linear.order.argsort()], eps)
-
-
-def _described(value: ir.Value, name: str, kind: ir.DataType, shape: Sequence[Any]) -> ir.Value:
-    value.name, value.dtype, value.shape = name, kind, ir.Shape(shape)
-    return value

@@ -1,45 +1,38 @@
-"""Matrices as MatMulNBits stores them."""
+"""Products with 4-bit matrices, by MatMulNBits."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
+import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.kernels.problems import Int4Weight
+from fuselane.onnx.writer import Writer
 
-_HEAD_BLOCK = 64
-
-
-class Blocks(NamedTuple):
-    """weight = (code - zero) * scale"""
-
-    codes: Tensor  # [outputs, blocks, bytes of a block]
-    scales: Tensor  # [outputs, blocks]
-    zeros: Tensor | None  # packed like the codes, or else floats; None is the middle code
-    inputs: int
-    bits: int
+_INT8_ACTIVATIONS = 4  # an accuracy_level
 
 
-def from_int4(weight: Int4Weight, rows: Tensor | slice) -> Blocks:
+def store(writer: Writer, name: str, weight: Int4Weight, rows: Tensor | slice) -> list[ir.Value | None]:
     """The same codes, scales and zero points, with the rows in the order given."""
-    codes = _nibbles(weight.codes()[rows]).unflatten(1, (-1, weight.group_size // 2))
+    codes = nibbles(weight.codes()[rows].unflatten(1, (-1, weight.group_size)))
     scales, zeros = weight.groups[:, rows].permute(2, 1, 0)
-    if (zeros == 8).all():
-        return Blocks(codes, scales, None, weight.inputs, 4)
-    fits = zeros.min() >= 0 and zeros.max() <= 15  # GPTQ's can be 16. Only packed ones get the fast kernels.
-    return Blocks(codes, scales, _nibbles(zeros.to(torch.uint8)) if fits else zeros, weight.inputs, 4)
+    stored = [writer.tensor(f"{name}.codes", codes), writer.tensor(f"{name}.scales", scales)]
+    if (zeros == 8).all():  # the operator's default
+        return [*stored, None]
+    fits = zeros.min() >= 0 and zeros.max() <= 15  # only packed ones get the fast kernels
+    return [*stored, writer.tensor(f"{name}.zeros", nibbles(zeros.to(torch.uint8)) if fits else zeros)]
 
 
-def round_to_int8(matrix: Tensor) -> Blocks:
-    inputs, codes, scales = matrix.shape[1], [], []
-    for chunk in matrix.split(1024):
-        blocks = F.pad(chunk, (0, -inputs % _HEAD_BLOCK)).unflatten(1, (-1, _HEAD_BLOCK))
-        scales.append((blocks.abs().amax(2) / 127).clamp_(min=torch.finfo(matrix.dtype).tiny))
-        codes.append((blocks / scales[-1][..., None]).round_().add_(128).to(torch.uint8))
-    return Blocks(torch.cat(codes), torch.cat(scales), None, inputs, 8)
+def product(
+    writer: Writer, x: ir.Value, tensors: Sequence[ir.Value | None], shape: Sequence[int], block: int, int8: bool
+) -> ir.Value:
+    """`shape` is [outputs, inputs]. With `int8`, each block of x is rounded to 8 bits."""
+    sizes = {"N": shape[0], "K": shape[1], "block_size": block}
+    return writer.op("MatMulNBits", x, *tensors, bits=4, accuracy_level=_INT8_ACTIVATIONS * int8, **sizes)
 
 
-def _nibbles(codes: Tensor) -> Tensor:
-    codes = F.pad(codes, (0, codes.shape[1] % 2))
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+def nibbles(codes: Tensor) -> Tensor:
+    """Two to a byte along the last axis, the low one first."""
+    codes = F.pad(codes, (0, codes.shape[-1] % 2))
+    return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -31,7 +31,8 @@ class OnnxRunner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
-        logits, controls = self._run(step, step.cu_seqlens[1:] - 1), sampling.controls(step)
+        controls = sampling.controls(step)
+        logits = self._run(step, step.cu_seqlens[1:] - 1, greedy=not controls)
         if logits.is_cpu and not controls:  # torch would wake its threads, which then spin against the session's
             return logits.numpy().argmax(1).tolist
         tokens = torch.empty(len(logits), dtype=torch.int32, device=self.device)
@@ -40,7 +41,7 @@ class OnnxRunner:
 
     @torch.inference_mode()
     def logits(self, step: Step, wanted: np.ndarray) -> Iterator[Tensor]:
-        logits = self._run(step, wanted)
+        logits = self._run(step, wanted, greedy=False)
         if len(wanted):
             yield logits
 
@@ -48,45 +49,44 @@ class OnnxRunner:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _run(self, step: Step, wanted: np.ndarray) -> Tensor:
-        """The logits of the `wanted` tokens."""
-        starts, new = step.cu_seqlens[:-1], np.diff(step.cu_seqlens).astype(np.int64)
-        past = step.kv_lens - new
-        self.cache.arrange(dict(zip(step.sequences, map(range, past.tolist(), step.kv_lens.tolist()), strict=True)))
-        row_of = {sequence: row for row, sequence in enumerate(step.sequences)}
-        places = np.full(len(step.token_ids), -1)  # of each token among the wanted
-        places[wanted] = np.arange(len(wanted))
+    def _run(self, step: Step, wanted: np.ndarray, greedy: bool) -> Tensor:
+        """The logits of the `wanted` tokens. If `greedy`, all but the largest of each row may be rough."""
+        offsets, ends = step.cu_seqlens.tolist(), step.kv_lens.tolist()
+        tokens = dict(zip(step.sequences, map(range, offsets, offsets[1:]), strict=True))
+        spans = {sequence: range(end - len(tokens[sequence]), end) for sequence, end in zip(tokens, ends, strict=True)}
+        self.cache.arrange(spans)
 
-        logits = torch.empty(len(wanted), self.vocab_size, dtype=self.export.dtype, device=self.device)
+        token_ids, places = step.token_ids.tolist(), {token: place for place, token in enumerate(wanted.tolist())}
+        logits = torch.empty(len(places), self.vocab_size, dtype=self.export.dtype, device=self.device)
         for shelf in self.cache.shelves:
-            members = np.array([row_of[sequence] for sequence in shelf.sequences])
-            for rows in passes(past[members].tolist(), new[members].tolist()):
-                chosen = members[rows.start : rows.stop]
-                counts = new[chosen]
-                tokens = np.arange(counts.sum()) + (starts[chosen] - counts.cumsum() + counts).repeat(counts)
-                asked = np.flatnonzero(places[tokens] >= 0)
-                inputs = {"token_ids": step.token_ids[tokens], "new_lengths": counts, "past_lengths": past[chosen]}
-                self._pass(shelf, rows, inputs, asked, logits, places[tokens[asked]])
+            past, new = [spans[s].start for s in shelf.sequences], [len(spans[s]) for s in shelf.sequences]
+            for rows in passes(past, new):
+                taken = [token for row in rows for token in tokens[shelf.sequences[row]]]
+                asked = {index: places[token] for index, token in enumerate(taken) if token in places}
+                inputs = {
+                    "token_ids": [token_ids[token] for token in taken],
+                    "new_lengths": new[rows.start : rows.stop],
+                    "past_lengths": past[rows.start : rows.stop],
+                    "wanted": list(asked) or [0],  # the kernels take no empty batch
+                    "greedy": [greedy],
+                }
+                self._pass(self._binding(shelf, rows), inputs, logits, list(asked.values()))
         return logits
 
-    def _pass(
-        self, shelf: Shelf, rows: range, inputs: dict[str, np.ndarray], asked: np.ndarray, out: Tensor, at: np.ndarray
-    ) -> None:
-        """Run some rows of a shelf, and write the logits of their tokens `asked` to `out[at]`."""
-        binding = self._binding(shelf, rows)
-        wanted = asked if len(asked) else np.zeros(1)  # the kernels take no empty batch
-        arrays = {name: array.astype(np.int64) for name, array in (inputs | {"wanted": wanted}).items()}
+    def _pass(self, binding: ort.IOBinding, inputs: dict[str, list], out: Tensor, places: list[int]) -> None:
+        """Run the graph once, and write its logits to `out[places]`."""
+        arrays = {name: np.array(values) for name, values in inputs.items()}  # alive until the run ends
         for name, array in arrays.items():
             binding.bind_cpu_input(name, array)
-        in_place = len(at) > 0 and (np.diff(at) == 1).all()
-        logits = out[at[0] : at[-1] + 1] if in_place else out.new_empty(len(wanted), self.vocab_size)
+        whole = bool(places) and places == list(range(out.shape[0]))
+        logits = out if whole else out.new_empty(len(inputs["wanted"]), self.vocab_size)
         _bind(binding.bind_output, "logits", logits)
         if self.device.type == "cuda":  # the session has a stream of its own, and waits for it before returning
             self.wait()
             binding.synchronize_inputs()
         self.session.run_with_iobinding(binding)
-        if not in_place:
-            out[at] = logits[: len(at)]
+        if places and not whole:
+            out[places] = logits
 
     def _binding(self, shelf: Shelf, rows: range) -> ort.IOBinding:
         """Past and present are the same memory, so the operator appends in place."""

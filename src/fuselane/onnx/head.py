@@ -1,0 +1,72 @@
+"""The output head, which a tied model also reads its embeddings from."""
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fuselane.onnx.nbits import nibbles, product
+from fuselane.onnx.writer import Writer
+
+_BLOCK = 64
+_SHORTLIST = 64
+
+
+class FloatHead:
+    def __init__(self, writer: Writer, matrix: Tensor):
+        self.writer, self.matrix = writer, writer.tensor("head.weight", matrix)
+
+    def rows(self, token_ids: ir.Value) -> ir.Value:
+        return self.writer.op("Gather", self.matrix, token_ids)
+
+    def logits(self, hidden: ir.Value, greedy: ir.Value) -> ir.Value:
+        return self.writer.op("Gemm", hidden, self.matrix, transB=1)
+
+
+class Int8Head:
+    """weight = (16 * coarse + fine) * scale, with the two 4-bit halves stored apart.
+
+    A CPU decodes as fast as it reads, and the head is a third of a small model. Where only the largest logit counts,
+    the coarse half picks a shortlist, and the fine half is read for those tokens alone.
+    """
+
+    def __init__(self, writer: Writer, matrix: Tensor):
+        self.writer, (self.vocab_size, self.hidden_size) = writer, matrix.shape
+        parts = zip(("coarse", "fine", "scales"), zip(*map(_round, matrix.split(1024)), strict=True), strict=True)
+        self.coarse, self.fine, self.scales = (writer.tensor(f"head.{name}", torch.cat(x)) for name, x in parts)
+        self.sixteen = writer.tensor("head.sixteen", matrix.new_tensor(16))
+
+    def rows(self, token_ids: ir.Value) -> ir.Value:
+        op = self.writer.op
+        return op("Add", op("Mul", self._rows(self.coarse, token_ids), self.sixteen), self._rows(self.fine, token_ids))
+
+    def logits(self, hidden: ir.Value, greedy: ir.Value) -> ir.Value:
+        writer, op = self.writer, self.writer.op
+        rough = self._product(op("Mul", hidden, self.sixteen), self.coarse)
+
+        def some() -> ir.Value:
+            _, best = writer.ops("TopK", [rough, writer.whole([min(_SHORTLIST, self.vocab_size)])], 2, sorted=0)
+            rest = op("MatMul", self._rows(self.fine, best, axes=2), op("Unsqueeze", hidden, writer.whole([2])))
+            return op("ScatterElements", rough, best, op("Squeeze", rest, writer.whole([2])), axis=1, reduction="add")
+
+        every = writer.branch("every", lambda: op("Add", rough, self._product(hidden, self.fine)))
+        return op("If", greedy, then_branch=writer.branch("some", some), else_branch=every)
+
+    def _product(self, x: ir.Value, half: ir.Value) -> ir.Value:
+        return product(self.writer, x, [half, self.scales], (self.vocab_size, self.hidden_size), _BLOCK, int8=True)
+
+    def _rows(self, half: ir.Value, token_ids: ir.Value, axes: int = 1) -> ir.Value:
+        """[the `axes` of token_ids, hidden]"""
+        op, whole = self.writer.op, self.writer.whole
+        scales = op("Unsqueeze", self.scales, whole([2]))
+        blocks = op("GatherBlockQuantized", half, token_ids, scales, bits=4, block_size=_BLOCK, quantize_axis=2)
+        padded = op("Reshape", blocks, whole([0] * axes + [-1]))
+        return op("Slice", padded, whole([0]), whole([self.hidden_size]), whole([axes]))
+
+
+def _round(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each half runs from -8 to 7 and is stored plus 8, so together they reach from -136 to 119."""
+    blocks = F.pad(rows, (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    scales = (blocks.abs().amax(2) / 119).clamp_(min=torch.finfo(rows.dtype).tiny)
+    codes = (blocks / scales[..., None]).round_().add_(136).to(torch.uint8)
+    return nibbles(codes >> 4), nibbles(codes & 15), scales
