@@ -1,6 +1,7 @@
 import json
 import random
 import runpy
+import shutil
 import sys
 from functools import partial
 
@@ -84,6 +85,17 @@ def test_likelihoods_are_those_of_the_hf_model_in_any_batch(ours, theirs):
     for scores in batches:
         assert [logprob for logprob, _ in scores] == pytest.approx(logprobs, abs=1e-3)
         assert tuple(flag for _, flag in scores) == greedy
+
+
+def test_text_is_split_as_by_the_hf_model_where_that_departs_from_tokenizer_json(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for name, change in [
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+        ("tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"}),
+    ]:
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    expected = HFLM(str(folder), device="cpu").tok_encode("ABC")
+    assert FuselaneLM(folder, device="cpu").tok_encode("ABC") == expected
 
 
 def test_rolling_likelihoods_are_those_of_the_hf_model(ours, theirs):

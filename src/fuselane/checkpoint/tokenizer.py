@@ -29,8 +29,9 @@ class Tokenizer:
         self.empty_context = self.end_token if start is None else start  # the token that stands for one
 
     @classmethod
-    def open(cls, folder: Folder) -> "Tokenizer | None":
-        if (core := _read_core(folder)) is None:
+    def open(cls, folder: Folder, as_transformers: bool = False) -> "Tokenizer | None":
+        """transformers rebuilds some tokenizers by their class's rules, and then splits a few texts otherwise."""
+        if (core := _read_core(folder, as_transformers)) is None:
             return None
         settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
@@ -142,15 +143,15 @@ class Decoder:
         return self._core.decode(lead + ids).removeprefix(self._core.decode(lead))
 
 
-def _read_core(folder: Folder) -> tokenizers.Tokenizer | None:
+def _read_core(folder: Folder, as_transformers: bool) -> tokenizers.Tokenizer | None:
     file = folder.path / "tokenizer.json"
-    if os.path.lexists(file):
+    if os.path.lexists(file) and not as_transformers:
         text = read_text(file)
         try:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"{file} is not a valid tokenizer: {error}") from error
-    if not any((folder.path / name).exists() for name in ("tokenizer.model", "vocab.json")):
+    if not any((folder.path / name).exists() for name in (file.name, "tokenizer.model", "vocab.json")):
         return None
 
     from transformers import AutoTokenizer
@@ -158,7 +159,8 @@ def _read_core(folder: Folder) -> tokenizers.Tokenizer | None:
     try:
         return AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False).backend_tokenizer
     except Exception as error:
-        raise CheckpointError(f"{file} is missing, and the older files did not convert: {error}") from error
+        failure = "was refused by transformers" if file.exists() else "is missing, and the older files did not convert"
+        raise CheckpointError(f"{file} {failure}: {error}") from error
 
 
 def _is_message(message: Any) -> bool:

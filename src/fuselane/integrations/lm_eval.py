@@ -13,6 +13,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from fuselane.checkpoint import Tokenizer
+from fuselane.checkpoint.folder import Folder
 from fuselane.engine import arguments, memory
 from fuselane.engine.sequence import Sequence, random_key
 from fuselane.engine.transcript import Transcript
@@ -45,10 +47,10 @@ class FuselaneLM(TemplateLM):
         super().__init__()
         if batch_size not in (None, 1, "1", "auto") or max_batch_size is not None:
             raise UnsupportedError("batches are sized by their tokens; leave batch_size and max_batch_size out")
-        self._name, self._llm = os.fspath(pretrained), LLM(pretrained, **options)
-        if self._llm.tokenizer is None:
-            raise UnsupportedError(f"lm-eval needs a tokenizer, and {self._name!r} has none")
-        self._tokenizer, self._device, self.max_length = self._llm.tokenizer, self._llm.device, self._llm.max_context
+        if (tokenizer := Tokenizer.open(Folder.find(pretrained), as_transformers=True)) is None:
+            raise UnsupportedError(f"lm-eval needs a tokenizer, and {os.fspath(pretrained)!r} has none")
+        self._name, self._tokenizer, self._llm = os.fspath(pretrained), tokenizer, LLM(pretrained, **options)
+        self._device, self.max_length = self._llm.device, self._llm.max_context
 
     @property
     def eot_token_id(self) -> int | None:
