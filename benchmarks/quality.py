@@ -1,6 +1,7 @@
 """Perplexity of `weights="int4"` at each group size, beside the unquantized model and bitsandbytes NF4.
 
 Weights are quantized in --dtype. Every model then runs in fp32, so that the weights are the only difference.
+A checkpoint that is already quantized is measured as stored.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from fuselane.model.llama import Layer, Llama
 from fuselane.progress import progress
 
 WINDOWS, LENGTH = 8, 1024
-METHODS = ["float", "nf4", *(f"int4-{size}" for size in Int4Weight.GROUP_SIZES)]
+METHODS = ["stored", "nf4", *(f"int4-{size}" for size in Int4Weight.GROUP_SIZES)]
 
 
 def nf4(layer: Layer) -> Layer:
@@ -37,7 +38,7 @@ def widened(part):
     if isinstance(part, Int4Weight):
         return part.dequantize().float()
     if isinstance(part, torch.Tensor):
-        return part.float()
+        return part.float() if part.is_floating_point() else part
     if isinstance(part, Norm):
         return Norm(part.weight.float(), part.eps)
     names = getattr(part, "__dataclass_fields__", ())
@@ -69,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub name or a folder")
     parser.add_argument("text", type=Path, help="a UTF-8 file, such as WikiText-2's wiki.test.raw")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, help="by default, all that apply")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
@@ -77,12 +78,15 @@ def main() -> None:
     checkpoint = Checkpoint.open(arguments.model)
     if checkpoint.tokenizer is None:
         parser.error(f"{arguments.model} has no tokenizer")
+    possible = METHODS if checkpoint.scheme is None else ["stored"]
+    if not set(methods := arguments.methods or possible) <= set(possible):
+        parser.error(f"{arguments.model} is already quantized, so its only method is stored")
     ids = torch.tensor(checkpoint.tokenizer.encode(arguments.text.read_text(encoding="utf-8-sig")))
     if len(ids) < WINDOWS * LENGTH:
         parser.error(f"{arguments.text} has {len(ids)} tokens, and {WINDOWS * LENGTH} are needed")
     windows = ids.unfold(0, LENGTH, len(ids) // WINDOWS)[:WINDOWS]
     model = checkpoint.load(None, DTYPES[arguments.dtype], arguments.device, LENGTH)
-    for method in arguments.methods:
+    for method in methods:
         print(f"{method:10}{perplexity(converted(model, method), windows, method):.2f}", flush=True)
 
 
