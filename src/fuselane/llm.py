@@ -25,6 +25,7 @@ from fuselane.progress import progress
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+_Sizes = tuple[int | None, int | None]  # max_context and cache_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +70,10 @@ class LLM:
             raise ArgumentError(f"runtime is {runtime!r}; use 'torch' or 'onnx'")
         self.runtime = runtime
         start = self._start_onnx if runtime == "onnx" else self._start_torch
-        self.engine = start(model, weights, dtype, device, max_context, cache_tokens)
+        self.engine = start(model, weights, dtype, device, (max_context, cache_tokens))
         self.max_context, self.cache_tokens = self.engine.limits.max_context, self.engine.limits.cache_tokens
 
-    def _start_torch(self, model: Any, weights: str | None, dtype: Any, device: Any, *sizes: Any) -> Engine:
+    def _start_torch(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         if is_export(model):
             raise ArgumentError(f"model {str(model)!r} is an ONNX export; use runtime='onnx' (--runtime onnx)")
         self.device = arguments.device(device)
@@ -85,7 +86,7 @@ class LLM:
             self.model = checkpoint.load(weights, self.dtype, self.device, limits.max_context)
             return Engine(TorchRunner(self.model, limits), limits)
 
-    def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, *sizes: Any) -> Engine:
+    def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         require_extra()
         from fuselane.onnx import exporter, options, runner
 

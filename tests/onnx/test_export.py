@@ -2,10 +2,13 @@ import json
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 import torch
+
+pytest.importorskip("onnxruntime")
+
+import onnx_ir as ir
+import onnxruntime as ort
 
 import fuselane
 from fuselane import LLM
@@ -114,7 +117,7 @@ def test_greedy_steps_choose_as_the_whole_8_bit_head_would(tmp_path):
     prompts = [[token] for token in range(200)]
     chosen = torch.tensor([completion.token_ids for completion in llm.generate(prompts, max_new_tokens=1)])
     logits = torch.cat(llm.logits(prompts))
-    assert (logits.amax(1, keepdim=True) - logits.gather(1, chosen)).max() < 0.005  # the coarse half alone: 0.3
+    assert (logits.amax(1, keepdim=True) - logits.gather(1, chosen)).max() < 0.005
 
 
 def run(session, texts, past_lengths, cache=None):

@@ -1,11 +1,14 @@
 import os
 from dataclasses import replace
 
-import onnxruntime as ort
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+pytest.importorskip("onnxruntime")
+
+import onnxruntime as ort
 
 from fuselane import LLM
 from fuselane.bench import e2e, reference
@@ -70,12 +73,12 @@ def test_every_row_equals_its_solo_run(source, llm, requests, step_tokens, cache
 @given(st.lists(st.tuples(st.sampled_from([0, 0, 7]), st.sampled_from([1, 1, 2, 50])), min_size=1, max_size=12))
 def test_passes_cover_the_rows_in_forms_that_the_operator_takes(rows):
     past, new = map(list, zip(*rows, strict=True))
-    runs = list(passes(past, new))
+    runs = list(passes(past, new, 60))
     assert [row for run in runs for row in run] == list(range(len(rows)))
     for run in runs:
         counts = [new[row] for row in run]
         assert len(run) == 1 or max(counts) == 1 or not any(past[row] for row in run)
-        assert len(run) * max(counts) <= 2 * sum(counts)
+        assert len(run) * max(counts) <= sum(counts) + 60
     assert len(runs) == 1 or max(new) > 1
 
 

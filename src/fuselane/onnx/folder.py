@@ -40,7 +40,8 @@ class Export:
                 "export the model again, or use the fuselane that wrote it"
             )
         try:
-            config = ModelConfig(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields["config"].items()})
+            sizes: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["config"].items()}
+            config = ModelConfig(**sizes)
             ends, dtype = frozenset(fields["end_tokens"]), DTYPES[fields["dtype"]]
             export = cls(path, config, ends, dtype, fields["weights"], int(fields["weight_bytes"]), fields["error"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -117,12 +117,13 @@ class _Builder(Writer):
             x = self.op("Gather", x, self.tensor(f"{name}.order", linear.order), axis=1)
         weight, outputs = linear.weight, linear.weight.shape[0]
         rows: Any = torch.arange(outputs).view(-1, 2).T.flatten() if linear.gated else slice(None)  # gates, then ups
-        bias = None if linear.bias is None else self.tensor(f"{name}.bias", linear.bias[rows])
         if isinstance(weight, Tensor):
-            y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), bias, transB=1)
+            y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), transB=1)
         else:
-            tensors = [*nbits.store(self, name, weight, rows), None, bias]
+            tensors = nbits.store(self, name, weight, rows)
             y = nbits.product(self, x, tensors, weight.shape, weight.group_size, self.int8)
+        if linear.bias is not None:  # apart, as not every provider's MatMulNBits takes one
+            y = self.op("Add", y, self.tensor(f"{name}.bias", linear.bias[rows]))
         return self.gate(*self.ops("Split", [y], 2, axis=1, num_outputs=2)) if linear.gated else y
 
     def gate(self, gate: ir.Value, up: ir.Value) -> ir.Value:

@@ -17,6 +17,7 @@ from fuselane.onnx.options import CUDA
 
 _NUMPY = {torch.float32: np.float32, torch.float16: np.float16}
 _MOST_BINDINGS = 4
+_MOST_PADDING = {"cpu": 64, "cuda": 2048}  # tokens whose attention costs about as much as another pass
 
 
 class OnnxRunner:
@@ -60,7 +61,7 @@ class OnnxRunner:
         logits = torch.empty(len(places), self.vocab_size, dtype=self.export.dtype, device=self.device)
         for shelf in self.cache.shelves:
             past, new = [spans[s].start for s in shelf.sequences], [len(spans[s]) for s in shelf.sequences]
-            for rows in passes(past, new):
+            for rows in passes(past, new, _MOST_PADDING[self.device.type]):
                 taken = [token for row in rows for token in tokens[shelf.sequences[row]]]
                 asked = {index: places[token] for index, token in enumerate(taken) if token in places}
                 inputs = {
@@ -103,15 +104,15 @@ class OnnxRunner:
         return shelf.bindings[rows]
 
 
-def passes(past: list[int], new: list[int]) -> Iterator[range]:
+def passes(past: list[int], new: list[int], most_padding: int) -> Iterator[range]:
     """Split rows into runs that the operator takes: one token each, or first prompts, or a lone row.
 
-    First prompts are padded to their longest, so they are split too before padding outgrows them.
+    First prompts are padded to their longest, so they are split too before that adds over `most_padding` tokens.
     """
     first, tokens, width, fresh = 0, 0, 0, True
     for row, (cached, count) in enumerate(zip(past, new, strict=True)):
         tokens, width, fresh = tokens + count, max(width, count), fresh and not cached
-        if row > first and width > 1 and not (fresh and (row - first + 1) * width <= 2 * tokens):
+        if row > first and width > 1 and not (fresh and (row - first + 1) * width <= tokens + most_padding):
             yield range(first, row)
             first, tokens, width, fresh = row, count, count, not cached
     yield range(first, len(new))
@@ -122,14 +123,12 @@ def _open_session(export: Export, device: torch.device) -> ort.InferenceSession:
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3  # errors
     options.enable_mem_pattern = False  # it would keep a plan for every number of tokens
-    providers = [(CUDA, {"device_id": device.index})] * (device.type == "cuda")
+    provider, settings = (CUDA, {"device_id": device.index}) if device.type == "cuda" else ("CPUExecutionProvider", {})
     try:
-        session = ort.InferenceSession(
-            export.path / GRAPH, options, providers or ["CPUExecutionProvider"], enable_fallback=False
-        )
+        session = ort.InferenceSession(export.path / GRAPH, options, [(provider, settings)], enable_fallback=False)
     except Exception as error:  # its errors share no narrower base
         raise CheckpointError(f"onnxruntime cannot load {export.path / GRAPH}: {error}") from error
-    if providers and CUDA not in session.get_providers():
+    if provider not in session.get_providers():
         raise UnsupportedError("onnxruntime's CUDA provider did not start; check its CUDA version, or use device='cpu'")
     return session
 
