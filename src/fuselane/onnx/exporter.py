@@ -1,5 +1,6 @@
 """From a checkpoint to a folder that ONNX Runtime runs."""
 
+import gc
 import hashlib
 import os
 import shutil
@@ -70,6 +71,7 @@ def export(
         limits = Limits(min(context, 48), cache_tokens=1024, page_size=16, step_tokens=48)
         expected = _probe(TorchRunner(llama, limits), limits)
         del llama  # the two runtimes need not fit in memory together
+        gc.collect()  # the graph refers to the weights, and to itself
         actual = _probe(OnnxRunner(result, limits, _CPU), limits)
         error = _compare(actual, expected, _TOLERANCES[activations])
         replace(result, error=error).write_manifest()
