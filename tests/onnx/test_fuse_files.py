@@ -45,7 +45,7 @@ def test_the_command_reports_layers_reasons_differences_and_times(tmp_path, caps
         "fused 1 of 2 attention layers: 1 MultiHeadAttention",
         "  skipped 'second': its softmax is not over the keys",
     ]
-    batch, new, past, difference, *times = map(float, lines[4].removeprefix("padded on the right").split())
+    batch, new, past, difference, *times = map(float, lines[5].removeprefix("padded on the right").split())
     assert (batch, new, past, len(times)) == (2, 5, 0, 2)
     assert difference < 1e-5
 

@@ -6,6 +6,8 @@ import pytest
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
+import onnxruntime
+
 from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.onnx import fuse
 from tests.onnx.written import INPUTS, OUTPUTS, multi_head, nodes, normal, session, unfused, write
@@ -70,12 +72,16 @@ def test_a_spelled_out_rotation_is_fused_only_if_it_is_one(source, output, negat
     assert_same(source, output, {"x": normal(2, 2, 6, 8)})
 
 
-def test_standard_attention_with_a_cache_and_no_mask(source, output):
-    body = """y, present_key, present_value =
-        Attention<is_causal=1, q_num_heads=4, kv_num_heads=2, softcap=1.5>(q, k, v, "", past_key, past_value)"""
+@pytest.mark.parametrize("softcap", [0.0, 1.5])
+def test_standard_attention_with_a_cache_and_no_mask(source, output, softcap):
+    if softcap and onnxruntime.__version__.startswith("1.24."):
+        pytest.skip("this runtime's Attention caps its causal mask too, so the source graph sees the future")
+    body = f"""y, present_key, present_value =
+        Attention<is_causal=1, q_num_heads=4, kv_num_heads=2, softcap={softcap}>(q, k, v, "", past_key, past_value)"""
     inputs = INPUTS.replace("32] q", "64] q").replace("int32[B,T] attention_mask, ", "")
     fuse(write(source, body, inputs, OUTPUTS.replace("32] y", "64] y")), output)
-    assert nodes(output, "GroupQueryAttention") == [{"num_heads": 4, "kv_num_heads": 2, "scale": 0.25, "softcap": 1.5}]
+    [node] = nodes(output, "GroupQueryAttention")
+    assert node == {"num_heads": 4, "kv_num_heads": 2, "scale": 0.25, "softcap": softcap}
     given = step(q=normal(1, 3, 64))
     del given["attention_mask"]
     assert_same(source, output, given)

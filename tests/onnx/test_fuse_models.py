@@ -78,17 +78,15 @@ def test_every_layer_fuses(tmp_path, family, attention, dynamo, opset):
         assert_rows_equal_solo_runs(model, graph.run(None, feeds(graph, IDS, mask))[0], IDS, mask)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_ragged_batch_decodes_as_its_rows_do_alone(llama, shared):
-    model, graph = llama
-    mask = np.array([[1, 1, 1, 1, 1], [1, 0, 0, 1, 1]])
+def generate(graph, mask, shared):
+    """A prompt of three tokens, then two decode steps."""
     buffers = [onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((2, 2, 32, 16), np.float32)) for _ in range(4)]
     outputs, past = [], None
     for start, end in ((0, 3), (3, 4), (4, 5)):
         given = feeds(graph, IDS[:, start:end].copy(), mask[:, :end], past)
         if shared:
             binding = graph.io_binding()
-            for name in ("input_ids", "attention_mask", "position_ids"):
+            for name in [name for name in given if not name.startswith("past")]:
                 binding.bind_cpu_input(name, np.ascontiguousarray(given.pop(name)))
             binding.bind_output("output")
             for name, present, buffer in zip(given, graph.get_outputs()[1:], buffers, strict=True):
@@ -99,7 +97,20 @@ def test_a_ragged_batch_decodes_as_its_rows_do_alone(llama, shared):
         else:
             output, *past = graph.run(None, given)
             outputs.append(output)
-    assert_rows_equal_solo_runs(model, np.concatenate(outputs, axis=1), IDS, mask)
+    return np.concatenate(outputs, axis=1)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_ragged_batch_decodes_as_its_rows_do_alone(llama, shared):
+    model, graph = llama
+    mask = np.array([[1, 1, 1, 1, 1], [1, 0, 0, 1, 1]])
+    assert_rows_equal_solo_runs(model, generate(graph, mask, shared), IDS, mask)
+
+
+def test_positions_taken_from_the_cache_survive_a_shared_buffer(tmp_path):
+    model, mask = tiny("llama", "eager"), np.ones((2, 5), np.int64)
+    fuse(export(model, tmp_path / "in.onnx", dynamo=False, cache=True), tmp_path / "out.onnx")
+    assert_rows_equal_solo_runs(model, generate(session(tmp_path / "out.onnx"), mask, shared=True), IDS, mask)
 
 
 @pytest.mark.parametrize(

@@ -77,10 +77,11 @@ def save(model: ir.Model, path: Path) -> Path:
     """Weights go beside the graph if they came that way, or if they must."""
     tensors = list(_tensors(model))
     external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    if external or sum(tensor.nbytes for tensor in tensors) > _INLINE_BYTES:
-        ir.save(model, path, "protobuf", f"{path.name}.data", size_threshold_bytes=1024, convert_attributes=True)
-    else:
-        ir.save(model, path, "protobuf")
+    data = f"{path.name}.data" if external or sum(tensor.nbytes for tensor in tensors) > _INLINE_BYTES else None
+    try:
+        ir.save(model, path, "protobuf", data, size_threshold_bytes=1024, convert_attributes=data is not None)
+    except ir.serde.SerdeError as error:
+        raise CheckpointError("the source graph is damaged: it holds a name or a type that cannot be saved") from error
     return path
 
 

@@ -51,7 +51,7 @@ def fuse(
         if world_size > 1 or shards.collectives(model):
             path = files.save(shards.alone(model), scratch / "source.onnx")
         # From here on the graph can be trusted to be well formed.
-        files.Session(path, "the source graph", optimize=False)
+        files.Session(path, "the source graph")
         inputs = Inputs(model.graph)
         for name, role, size in (("batch", "batch", batch), ("length", "new", length)):
             if size is not None and inputs.static.get(role, size) != size:

@@ -15,11 +15,11 @@ _REPEATS = 7
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """A step with a past continues the one before it."""
+
     name: str
     sizes: Sizes
     real: np.ndarray
-    # Whether packed caches come from the step before. Every other past is random.
-    follows: bool = False
     timed: bool = False
 
 
@@ -32,21 +32,25 @@ class Run:
 def steps(inputs: Inputs, batch: int, length: int, *, packed: bool, window: int | None) -> list[Step]:
     sizes = inputs.fit(batch, length, 0)
     real = ragged(sizes) if inputs.padding is not None or not packed else unpadded(sizes)
-    plan = [Step("padded on the right", sizes, real, timed=True)]
-    if not packed:
-        plan.append(Step("padded on the left", sizes, real[:, ::-1]))
+    plan = [] if packed else [Step("padded on the left", sizes, real[:, ::-1])]
+    plan.append(Step("padded on the right", sizes, real, timed=True))
     if "past" in inputs.static:
         return plan
 
-    # A packed cache refuses gaps once the window is passed.
-    follows = window is None or sizes.total + 2 <= window
-    for name in ("first decode step", "second decode step"):
-        sizes = inputs.fit(batch, 1, sizes.total)
-        real = np.pad(real, [(0, 0), (0, sizes.new)], constant_values=True) if follows else unpadded(sizes)
-        plan.append(Step(name, sizes, real, follows, timed=name.startswith("second")))
-    sizes = inputs.fit(1, 3, 5)
-    # The operator takes several tokens on top of a past only for one row.
-    return plan if packed and sizes.batch > 1 else [*plan, Step("several tokens on a past", sizes, unpadded(sizes))]
+    def follow(name: str, new: int, *, timed: bool = False) -> None:
+        last = plan[-1]
+        sizes = inputs.fit(last.sizes.batch, new, last.sizes.total)
+        plan.append(Step(name, sizes, np.pad(last.real, [(0, 0), (0, sizes.new)], constant_values=True), timed))
+
+    # A packed cache refuses gaps once the window is passed, and several tokens on a past for more than one row.
+    if window is not None and window < sizes.total + 2:
+        plan.append(Step("not padded", sizes, unpadded(sizes)))
+    follow("first decode step", 1)
+    follow("second decode step", 1, timed=True)
+    if (sizes := inputs.fit(1, 5, 0)).batch == 1:
+        plan.append(Step("one row", sizes, unpadded(sizes)))
+        follow("more tokens on its past", 3)
+    return plan
 
 
 def run(session: Session, inputs: Inputs, plan: list[Step], caches: dict[str, str]) -> list[Run]:
@@ -54,11 +58,22 @@ def run(session: Session, inputs: Inputs, plan: list[Step], caches: dict[str, st
     runs: list[Run] = []
     for step in plan:
         feeds = inputs.feeds(step.sizes, step.real)
-        if step.follows:
-            feeds |= {past: runs[-1].outputs[present] for present, past in caches.items()}
+        if runs and step.sizes.past and "past" not in inputs.static:
+            feeds |= _carry(runs[-1].outputs, feeds, inputs, caches)
         outputs = session.run(feeds)
         runs.append(Run(outputs, median(_time(session, feeds) for _ in range(_REPEATS)) if step.timed else None))
     return runs
+
+
+def _carry(outputs: Arrays, feeds: Arrays, inputs: Inputs, caches: dict[str, str]) -> Arrays:
+    """A trained model magnifies rounding on a random past, so the other pasts take outputs too, paired by order."""
+    pasts = [str(value.name) for value in inputs.pasts if value.name not in caches.values()]
+    presents = [name for name, array in outputs.items() if np.ndim(array) > 3 and name not in caches]
+    return {
+        past: outputs[present].astype(feeds[past].dtype, copy=False)
+        for present, past in (*caches.items(), *zip(presents, pasts, strict=False))
+        if outputs[present].shape == feeds[past].shape
+    }
 
 
 def _time(session: Session, feeds: Arrays) -> float:
