@@ -197,6 +197,23 @@ def test_heads_are_shared_only_if_they_were_repeated_in_place(source, output, re
     assert_same(source, output, given | {"q": normal(1, 4, 3, 8)})
 
 
+def test_fixed_sizes_are_kept(source, output):
+    body = "t = Transpose<perm=[0,1,3,2]>(x) s = MatMul(x, t) w = Softmax(s) y = MatMul(w, x)"
+    write(source, body, "float[1,8,8,8] x", "float[1,8,8,8] y")
+    with pytest.raises(ArgumentError, match="batch is 2, but the graph fixes it at 1"):
+        fuse(source, output, batch=2)
+    fuse(source, output)
+    assert_same(source, output, {"x": normal(1, 8, 8, 8)})
+
+
+def test_attention_in_a_branch_is_counted_and_left_to_read_what_it_did(source, output):
+    branches = "then_branch = a () => (float[B,2,S,8] u) { u = Attention(h, h, h) }, "
+    branches += "else_branch = b () => (float[B,2,S,8] w) { w = Neg(h) }"
+    write(source, f"h = Attention(x, x, x) y = If<{branches}>(go)", "float[B,2,S,8] x, bool go", "float[B,2,S,8] y")
+    assert [layer.reason and layer.reason[:18] for layer in fuse(source, output).layers] == [None, "it is inside an If"]
+    assert_same(source, output, {"x": normal(1, 2, 3, 8), "go": np.array(True)})
+
+
 def test_a_sharded_graph_gets_its_own_share_of_the_heads(source, output):
     write(source, f"{multi_head('num_heads=4, unidirectional=1', y='part')} y = com.microsoft.AllReduce(part)")
     with pytest.raises(ArgumentError, match="world_size 3 does not divide num_heads 4"):

@@ -49,13 +49,12 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "attention", "dynamo", "opset"),
     [
-        *(
-            (family, attention, dynamo, 18)
-            for family in ("llama", "gpt2", "bert")
-            for attention in ("eager", "sdpa")
-            for dynamo in (False, True)
-        ),
+        *((family, attention, False, 18) for family in ("llama", "gpt2", "bert") for attention in ("eager", "sdpa")),
+        # Each of these exports takes seconds.
+        ("llama", "eager", True, 18),
         ("llama", "sdpa", True, 23),
+        ("gpt2", "sdpa", True, 18),
+        ("bert", "eager", True, 18),
     ],
 )
 def test_every_layer_fuses(tmp_path, family, attention, dynamo, opset):

@@ -92,6 +92,8 @@ class Session:
         self.subject = subject
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        # Idle threads would otherwise spin on after each run, at the cost of the next session.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # TF32 is on by default, and its rounding would hide a small fault.
