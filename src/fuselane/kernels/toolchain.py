@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Gluon is experimental, and a barrier misplaced by a new compiler gives wrong numbers rather than an error.
-PROVEN_ON_HOPPER = {(3, 6)}
+PROVEN_ON_HOPPER = {(3, 6), (3, 8), (3, 9)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fuselane.kernels.problems import Attention, Norm, Rotation
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
-from fuselane.model.linear import Linear
+from fuselane.model.linear import Linear, Unfused
 from fuselane.ops import attention
 from fuselane.ops.layers import rotate
 from fuselane.ops.tokens import take_rows
@@ -16,9 +16,9 @@ from fuselane.ops.tokens import take_rows
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    qkv: Linear  # rows: queries, keys, values
+    qkv: Linear | Unfused  # rows: queries, keys, values
     output: Linear
-    gate_up: Linear  # rows alternate: gate, up
+    gate_up: Linear | Unfused  # rows alternate: gate, up
     down: Linear
     window: int | None = None
     q_norm: Norm | None = None
@@ -60,8 +60,7 @@ class Llama:
 
     def __call__(self, batch: Batch, cache: KVCache) -> Tensor:
         """Cache the batch's keys and values, and return [wanted tokens, hidden]."""
-        turns = self.turns.index_select(0, batch.positions)
-        x = take_rows(self.embedding, batch.token_ids)
+        x, turns = take_rows(self.embedding, batch.token_ids), take_rows(self.turns, batch.positions)
         for layer, pages in zip(self.layers, cache.layers, strict=True):
             x = layer(x, turns, batch, pages, last=layer is self.layers[-1])
         return x

@@ -1,7 +1,7 @@
 """Attention forward on Hopper, for dense, ragged and paged inputs.
 
 A program stays on its processor. Its producer warp claims tiles and copies their queries, keys and values, while
-warpgroups of 64 rows each compute. Keys are taken from last to first.
+two warpgroups of 64 rows each compute. Keys are taken from last to first.
 """
 
 from typing import NamedTuple
@@ -27,17 +27,9 @@ from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 _FIELDS = gl.constexpr(len(Tile._fields))
-
-
-class Settings(NamedTuple):
-    consumers: int
-    keys: int
-    query_stages: int
-    key_stages: int
-
-
-def settings_for(padded_dim: int) -> Settings:
-    return {64: Settings(3, 128, 2, 3), 128: Settings(2, 128, 2, 2), 256: Settings(2, 64, 1, 2)}[padded_dim]
+_ROWS = gl.constexpr(128)  # 64 for each of two consumers
+# By padded head size: keys in a block, stages of queries, and stages of keys. Each nearly fills shared memory.
+_SETTINGS = {64: (128, 4, 4), 128: (128, 3, 2), 256: (64, 1, 2)}
 
 
 def refusals(problem: Attention) -> list[str]:
@@ -60,11 +52,11 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
         return decode.forward(problem)
     q, k, table, group = problem.q, problem.k, problem.page_table, problem.group
     padded_dim = max(triton.next_power_of_2(q.shape[3]), 64)
-    settings = settings_for(padded_dim)
+    keys, query_stages, key_stages = _SETTINGS[padded_dim]
     pack = min(group & -group, 16)  # boxes are powers of two
     page = None if table is None else k.shape[1]
-    box_keys = min(page or settings.keys, settings.keys)
-    tiles, plan, extent = cut(problem, 64 * settings.consumers, pack)
+    box_keys = min(page or keys, keys)
+    tiles, plan, extent = cut(problem, _ROWS.value, pack)
     out, lse = problem.new_results()
     launch(
         _forward,
@@ -76,9 +68,9 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
         *extent,
         *(k.shape[0], 0 if table is None else table.stride(0), group // pack),
         *(problem.left, UNBOUNDED if problem.right is None else problem.right, problem.scale * LOG2_E),
-        *(padded_dim, page, *settings),
+        *(padded_dim, page, keys, query_stages, key_stages),
         num_warps=4,
-        maxnreg=512 // (settings.consumers + 1) // 8 * 8,
+        maxnreg=168,
     )
     return out, lse
 
@@ -93,10 +85,10 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _blocks(tile: Tile, bounds: gl.tuple, ROWS: gl.constexpr, PACK: gl.constexpr, KEYS: gl.constexpr) -> tuple:
+def _blocks(tile: Tile, bounds: gl.tuple, PACK: gl.constexpr, KEYS: gl.constexpr) -> tuple:
     """The tile's window, and its blocks of keys as `attend` takes them. With none to see it takes one, masked."""
     window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
-    first_query, last_query = query_span(tile, ROWS, PACK)
+    first_query, last_query = query_span(tile, _ROWS, PACK)
     start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, KEYS)
     return window, (gl.maximum(end - 1, 0), gl.maximum(end - start, 1), clear_start, clear_end)
 
@@ -108,15 +100,15 @@ def _query_corner(x: Rows, tile: Tile, first_row: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def _send_queries(shared: Shared, turn: gl.tensor, q: Rows, tile: Tile, CONSUMERS: gl.constexpr) -> None:
+def _send_queries(shared: Shared, turn: gl.tensor, q: Rows, tile: Tile) -> None:
     stage = reserve(shared.q.channel, turn)
     for field in gl.static_range(_FIELDS):
         note = gl.full([1], tile[field], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
         shared.notes.index(stage * _FIELDS + field).store(note)
-    landed = send(shared.q.channel, stage, CONSUMERS * 64 * shared.q.tiles.shape[2] * 2)
-    for consumer in gl.static_range(CONSUMERS):
-        at = _query_corner(q, tile, (tile.block * CONSUMERS + consumer) * 64)
-        load_rows(q, (at,), landed, shared.q.tiles.index(stage * CONSUMERS + consumer))
+    landed = send(shared.q.channel, stage, _ROWS * shared.q.tiles.shape[2] * 2)
+    for consumer in gl.static_range(2):
+        at = _query_corner(q, tile, (tile.block * 2 + consumer) * 64)
+        load_rows(q, (at,), landed, shared.q.tiles.index(stage * 2 + consumer))
 
 
 @gluon.jit
@@ -125,20 +117,19 @@ def _produce(
 ) -> None:
     q, k, v = sources
     extent, plan, kv_lens, claims, tiles, packs_a_head = work
-    CONSUMERS: gl.constexpr = shared.q.tiles.shape[0] // shared.q.channel.full.shape[0]
     PACK: gl.constexpr = q.boxes.block_type.shape[3]
     KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    tile = find_tile(gl.program_id(0), extent, plan, kv_lens, 64 * CONSUMERS, PACK)
+    tile = find_tile(gl.program_id(0), extent, plan, kv_lens, _ROWS, PACK)
     turn, key_turn = 0, 0
     while tile.queries > 0:
-        _send_queries(shared, turn, q, tile, CONSUMERS)
-        _, blocks = _blocks(tile, bounds, 64 * CONSUMERS, PACK, KEYS)
+        _send_queries(shared, turn, q, tile)
+        _, blocks = _blocks(tile, bounds, PACK, KEYS)
         send_blocks((shared.k, shared.v), key_turn, (k, v), paging, tile, tile.pack // packs_a_head, blocks, -1, PAGE)
         turn, key_turn = turn + 1, key_turn + blocks[1]
         index = gl.num_programs(0) + gl.atomic_add(claims, 1, sem="relaxed")
-        tile = find_tile(gl.minimum(index, tiles - 1), extent, plan, kv_lens, 64 * CONSUMERS, PACK)
+        tile = find_tile(gl.minimum(index, tiles - 1), extent, plan, kv_lens, _ROWS, PACK)
         tile = Tile(tile[0], tile[1], gl.where(index < tiles, tile.queries, 0), tile[3], tile[4], tile[5], tile[6])
-    _send_queries(shared, turn, q, tile, CONSUMERS)  # of no rows, which tells the consumers to stop
+    _send_queries(shared, turn, q, tile)  # of no rows, which tells the consumers to stop
     gl.store(claims, 0, is_last(claims + 1, gl.num_programs(0)))
 
 
@@ -156,26 +147,16 @@ def _consume(
     shared: Shared, out: Rows, lse: gl.tensor, extent: Extent, bounds: gl.tuple, scale: gl.tensor, ME: gl.constexpr
 ) -> None:
     QUERY_STAGES: gl.constexpr = shared.q.channel.full.shape[0]
-    CONSUMERS: gl.constexpr = shared.q.tiles.shape[0] // QUERY_STAGES
     PACK: gl.constexpr = out.boxes.block_type.shape[3]
     KEYS: gl.constexpr = shared.k.tiles.shape[1]
     WIDE: gl.constexpr = shared.k.tiles.shape[2] > 128
     turn, key_turn = 0, 0
     stage, tile = _receive_tile(shared, turn)
     while tl.condition(tile.queries > 0, disable_licm=WIDE):  # or hoisted addresses would spill
-        q, first_row = shared.q.tiles.index(stage * CONSUMERS + ME), (tile.block * CONSUMERS + ME) * 64
-        window, blocks = _blocks(tile, bounds, 64 * CONSUMERS, PACK, KEYS)
-        result = attend(
-            q,
-            (shared.k, shared.v),
-            key_turn,
-            (window, first_row, scale),
-            blocks,
-            -1,
-            PACK,
-            bounds[0] is not None,
-            (shared.q.channel, turn) if QUERY_STAGES > 1 else None,
-        )
+        q, first_row = shared.q.tiles.index(stage * 2 + ME), (tile.block * 2 + ME) * 64
+        window, blocks = _blocks(tile, bounds, PACK, KEYS)
+        sight, storing = (window, first_row, scale), (shared.q.channel, turn) if QUERY_STAGES > 1 else None
+        result = attend(q, (shared.k, shared.v), key_turn, sight, blocks, -1, PACK, bounds[0] is not None, storing)
         q.store(result[0].to(q.dtype))
         fence_async_shared()
         store_rows(out, _query_corner(out, tile, first_row), q)
@@ -223,43 +204,27 @@ def _forward(
     scale: gl.tensor,
     DIM: gl.constexpr,
     PAGE: gl.constexpr,
-    CONSUMERS: gl.constexpr,
     KEYS: gl.constexpr,
     QUERY_STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
 ) -> None:
     shared = Shared(
-        open_stream(q.dtype, [QUERY_STAGES * CONSUMERS, 64, DIM], QUERY_STAGES, CONSUMERS),
+        open_stream(q.dtype, [QUERY_STAGES * 2, 64, DIM], QUERY_STAGES, 2),
         gl.allocate_shared_memory(gl.int32, [QUERY_STAGES * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, CONSUMERS),
-        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, CONSUMERS),
+        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, 2),
+        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, 2),
     )
     admit_next_kernel()
     await_inputs()
     extent = Extent(sequences, q_rows, k_rows, packs, cached_keys)
-    sources, work = (
-        (Rows(q, q_step), Rows(k, k_step), Rows(v, v_step)),
-        (extent, plan, kv_lens, claims, tiles, packs_a_head),
+    sources, results = (Rows(q, q_step), Rows(k, k_step), Rows(v, v_step)), Rows(out, out_step)
+    work = extent, plan, kv_lens, claims, tiles, packs_a_head
+    gl.warp_specialize(
+        [
+            (_consume, (shared, results, lse, extent, (left, right), scale, 0)),
+            (_consume, (shared, results, lse, extent, (left, right), scale, 1)),
+            (_produce, (shared, sources, work, (page_table, table_stride, pages), (left, right), PAGE)),
+        ],
+        [4, 1],
+        [232, 40],
     )
-    results = Rows(out, out_step)
-    if CONSUMERS == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (shared, results, lse, extent, (left, right), scale, 0)),
-                (_consume, (shared, results, lse, extent, (left, right), scale, 1)),
-                (_produce, (shared, sources, work, (page_table, table_stride, pages), (left, right), PAGE)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (shared, results, lse, extent, (left, right), scale, 0)),
-                (_consume, (shared, results, lse, extent, (left, right), scale, 1)),
-                (_consume, (shared, results, lse, extent, (left, right), scale, 2)),
-                (_produce, (shared, sources, work, (page_table, table_stride, pages), (left, right), PAGE)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )

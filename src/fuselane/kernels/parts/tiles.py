@@ -13,7 +13,7 @@ import triton.language as tl
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
-_L2_BYTES = 24 << 20  # keys and values that tiles running together may count on finding in cache
+_L2_BYTES = 6 << 20  # for the keys and values of tiles that run together; their queries and outputs pass through too
 _PLAN_FIELDS = tl.constexpr(8)
 
 
@@ -113,17 +113,21 @@ def _plan(
         for field in tl.static_range(6):
             tl.store(row + field, tl.gather(fields[field], tl.minimum(owner, SEQUENCES - 1), 0), here)
         rows_done, blocks_done = tl.max(q_end), tl.max(end)
-    for field in tl.static_range(6):
-        tl.store(row + field, 0, (block >= blocks_done) & (block < blocks))
+    for field in tl.static_range(6):  # a spare block is the first and only one of a sequence with no rows
+        tl.store(row + field, block if field == 5 else 0, (block >= blocks_done) & (block < blocks))
 
 
 @triton.jit
 def _longest_first(index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, together: tl.tensor) -> tuple:
-    """(column, block) of the index-th tile: `together` columns at a time, last block first, as it sees most keys."""
+    """(column, block) of the index-th tile: `together` columns at a time, last block first, as it sees most keys.
+
+    The last group takes the remainder too. A small one would leave its longest tiles running alone.
+    """
     together = clamp(together, 1, columns)
-    first = index // (together * blocks) * together
+    last = (columns // together - 1) * together
+    first = tl.minimum(index // (together * blocks) * together, last)
     index -= first * blocks
-    width = tl.maximum(tl.minimum(together, columns - first), 1)
+    width = tl.where(first == last, columns - last, together)
     return first + index % width, blocks - 1 - index // width
 
 
