@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fuselane.errors import FuselaneError
 from fuselane.kernels.problems import Norm
-from fuselane.model.llama import Linear, Llama
+from fuselane.model.linear import Linear, Unfused
+from fuselane.model.llama import Llama
 
 
 class WrongResultError(FuselaneError):
@@ -39,7 +40,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: in
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
 
 
-def project(x: Tensor, linear: Linear) -> Tensor:
+def project(x: Tensor, linear: Linear | Unfused) -> Tensor:
+    if isinstance(linear, Unfused):
+        first, rest = project(x, linear.first), project(x, linear.rest)
+        return F.silu(first) * rest if linear.gated else torch.cat([first, rest], 1)
+    x = x if linear.order is None else x[:, linear.order]
     matrix = linear.weight if isinstance(linear.weight, Tensor) else linear.weight.dequantize()
     y = _normalize(x.float(), linear.norm) @ matrix.float().T + (0 if linear.bias is None else linear.bias)
     return F.silu(y[:, 0::2]) * y[:, 1::2] if linear.gated else y

@@ -17,7 +17,7 @@ from fuselane.kernels.problems import Norm
 from fuselane.model import int4
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
-from fuselane.model.linear import Linear
+from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.ops.torch_layers import normalize
 
@@ -107,7 +107,8 @@ def enlarge(layer: Layer, factors: PerInput, config: ModelConfig) -> tuple[Layer
     values = heads.log().mean(1, keepdim=True).exp()
     factors = factors | {"output": values.expand_as(heads).flatten()}
 
-    def scaled(linear: Linear, columns: Tensor, rows: Tensor | None = None) -> Linear:
+    def scaled(linear: Linear | Unfused, columns: Tensor, rows: Tensor | None = None) -> Linear:
+        assert isinstance(linear, Linear)  # float projections always fuse
         assert isinstance(linear.weight, Tensor)
         dtype = linear.weight.dtype
         weight, bias, norm = linear.weight * columns.to(dtype), linear.bias, linear.norm
