@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from fuselane.engine.limits import Limits
 from fuselane.engine.runner import Runner
 from fuselane.engine.scheduler import Scheduler, Step
+from fuselane.engine.scoring import Pair, Score, score
 from fuselane.engine.sequence import Sequence
 
 
@@ -61,8 +63,7 @@ class Engine:
         Rows are numbered through all the texts in order, and the slice says which of them a tensor holds.
         """
         first_of = {Sequence(text, len(text) + 1): first for text, first in zip(texts, firsts, strict=True)}
-        with self._lock:
-            self._scheduler = None  # this takes the whole cache
+        with self._whole_cache():
             scheduler, done = Scheduler(self.limits), 0
             scheduler.add(first_of)
             while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
@@ -70,6 +71,19 @@ class Engine:
                 for logits in self.runner.logits(step, np.flatnonzero(step.positions >= first).astype(np.int32)):
                     read(slice(done, done + len(logits)), logits)
                     done += len(logits)
+
+    def score(self, pairs: list[Pair]) -> list[Score]:
+        """How likely each continuation is after its context. Pairs that open alike share that work."""
+        with self._whole_cache():
+            scores = score(self.runner, self.limits, pairs)
+        return [scores[pair] for pair in pairs]
+
+    @contextmanager
+    def _whole_cache(self) -> Iterator[None]:
+        """Generation waits, and then recomputes its cache."""
+        with self._lock:
+            self._scheduler = None
+            yield
 
     def _step(self) -> None:
         scheduler = self._take_scheduler()

@@ -16,10 +16,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from fuselane.checkpoint import Tokenizer
 from fuselane.checkpoint.folder import Folder
 from fuselane.engine import arguments, memory
+from fuselane.engine.scoring import Pair, Score
 from fuselane.engine.sequence import Sequence, random_key
 from fuselane.engine.transcript import Transcript
 from fuselane.errors import ArgumentError, UnsupportedError
-from fuselane.integrations.scoring import Pair, score
 from fuselane.llm import LLM
 from fuselane.progress import progress
 
@@ -116,8 +116,8 @@ class FuselaneLM(TemplateLM):
             fitted.append((tuple(context[len(rest) - self.max_length - 1 :]), tuple(rest)))
         self._warn_if_cut([len(context) + len(rest) > self.max_length + 1 for context, rest in pairs])
         with memory.explained(self._llm.device):
-            scores = score(self._llm.engine.runner, self._llm.engine.limits, (pair for pair in fitted if pair[1]))
-        return [(scores[pair].logprob, scores[pair].is_greedy) if pair[1] else (0.0, True) for pair in fitted]
+            scores = iter(self._llm.engine.score([pair for pair in fitted if pair[1]]))
+        return [next(scores) if rest else Score(0.0, True) for _, rest in fitted]
 
     def _transcript(self, prompt: list[int], given: dict[str, Any]) -> Transcript:
         options = dict(normalize_gen_kwargs(given))  # which turns do_sample=False into a temperature of 0

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import eq
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,14 @@ from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.engine.runner import Runner
 from fuselane.engine.scheduler import Scheduler, Step
 from fuselane.engine.sequence import Sequence
-from fuselane.llm import Score
 from fuselane.progress import progress
 
 Pair = tuple[tuple[int, ...], tuple[int, ...]]  # neither is empty, and all but the last token fit the context
+
+
+class Score(NamedTuple):
+    logprob: float  # of the whole continuation, in natural units
+    is_greedy: bool  # whether greedy decoding would give the continuation
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ class _Lane:
 
 
 def score(runner: Runner, limits: Limits, pairs: Iterable[Pair]) -> dict[Pair, Score]:
-    """This takes the runner's whole cache."""
+    """This takes the runner's whole cache, so others go through `Engine.score`."""
     lanes, results = _lanes(sorted(set(pairs)), limits), {}
     scheduler = Scheduler(limits)
     scheduler.add(lane.sequence for lane in lanes)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fuselane import LLM
 from fuselane.engine.limits import Limits
-from fuselane.integrations.scoring import score
+from fuselane.engine.scoring import score
 from tests.model.forward import random_rows
 from tests.tiny import save_tiny
 
@@ -28,10 +28,20 @@ def llm(tmp_path_factory):
     return LLM(folder, device="cpu", cache_tokens=2048)
 
 
-def assert_as_if_alone(llm, limits, pairs, within=1e-4):
-    scores, expected = score(llm.engine.runner, limits, pairs), llm.score(pairs)
-    assert [scores[pair].logprob for pair in pairs] == pytest.approx([x.logprob for x in expected], abs=within)
-    return [scores[pair].is_greedy for pair in pairs], [x.is_greedy for x in expected]
+def scored_alone(llm, pairs):
+    """Each pair's logprob and whether it is greedy, from its own logits."""
+    logprobs, greedy = [], []
+    for (_, ids), logits in zip(pairs, llm.logits([a + b[:-1] for a, b in pairs]), strict=True):
+        rows = logits[-len(ids) :].cpu().double()
+        logprobs.append(rows.log_softmax(1)[range(len(ids)), ids].sum().item())
+        greedy.append(tuple(rows.argmax(1).tolist()) == ids)
+    return logprobs, greedy
+
+
+def assert_as_if_alone(llm, limits, pairs):
+    scores, (logprobs, greedy) = score(llm.engine.runner, limits, pairs), scored_alone(llm, pairs)
+    assert [scores[pair].logprob for pair in pairs] == pytest.approx(logprobs, abs=1e-4)
+    return [scores[pair].is_greedy for pair in pairs], greedy
 
 
 def questions():
@@ -59,6 +69,15 @@ def test_a_context_is_computed_once_and_examples_once_a_lane(llm, step_tokens, c
     assert runner.tokens <= 100 * copies + 6 * 7 + sum(len(choice) for _, choice in pairs)
 
 
+def test_generation_that_is_under_way_survives_scoring(llm):
+    options = {"max_new_tokens": 8, "ignore_eos": True}
+    expected, stream = llm.generate([5, 6, 7], **options)[0].token_ids, llm.stream([5, 6, 7], **options)
+    first, pairs = next(stream), questions()[2::-1] * 2
+    scores = llm.engine.score(pairs)
+    assert [first, *stream] == expected
+    assert [x.logprob for x in scores] == pytest.approx(scored_alone(llm, pairs)[0], abs=1e-4)
+
+
 def test_onnx_runtime_can_be_wound_back_too(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -71,7 +90,6 @@ def test_onnx_runtime_can_be_wound_back_too(tmp_path, monkeypatch):
 def test_sharing_on_the_gpu_is_as_close_as_not_sharing(tmp_path):
     save_tiny(tmp_path, tokenizer=False, hidden_size=256, intermediate_size=384, head_dim=64)
     llm, pairs = LLM(tmp_path, dtype="bfloat16", device="cuda", cache_tokens=4096), questions()
-    scores = score(llm.engine.runner, llm.engine.limits, pairs)
-    shared = torch.tensor([scores[pair].logprob for pair in pairs])
-    alone, exact = (torch.tensor([x.logprob for x in m.score(pairs)]) for m in (llm, LLM(tmp_path, device="cpu")))
+    shared = torch.tensor([x.logprob for x in llm.engine.score(pairs)])
+    alone, exact = (torch.tensor(scored_alone(m, pairs)[0]) for m in (llm, LLM(tmp_path, device="cpu")))
     assert (shared - exact).norm() <= 2 * (alone - exact).norm()
