@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from fuselane.cli import bench, chat, eval, generate, info, onnx, quantize
-from fuselane.cli.console import report
+from fuselane.cli.console import report, results
 from fuselane.errors import FuselaneError
 
 app = typer.Typer(
@@ -28,9 +28,9 @@ app.add_typer(bench.app, name="bench")
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        with warnings.catch_warnings():
+        with results(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report("warning", message)
             app(arguments, prog_name="fuselane")
-    except (FuselaneError, MemoryError) as error:
+    except (FuselaneError, MemoryError, OSError) as error:
         report("error", str(error) or "out of memory")
         sys.exit(1)
