@@ -115,15 +115,20 @@ def test_templates_are_found_in_the_tokenizer_config(saved):
     with pytest.raises(UnsupportedError, match="no chat template"):
         Checkpoint.open(saved.path).tokenizer.encode_chat(CHAT)
     named = [{"name": "tool_use", "template": "t"}, {"name": "default", "template": "{{ bos_token }}d"}]
-    for template in named, named[1]["template"]:
+    for template in named, named[1]["template"], {entry["name"]: entry["template"] for entry in named}:
         saved.edit("tokenizer_config.json", chat_template=template, bos_token={"content": "<s>"})
         assert Checkpoint.open(saved.path).tokenizer.encode_chat(CHAT) == [BOS, ord("d")]
+    for template in 5, ["d"], {"default": 5}:
+        saved.edit("tokenizer_config.json", chat_template=template)
+        with pytest.raises(CheckpointError, match="chat_template must be text"):
+            Checkpoint.open(saved.path)
 
 
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [
         ("{{ raise_exception('roles must alternate') }}", ArgumentError, "alternate"),
+        ("{{ 'a'.index('b') }}", ArgumentError, "substring not found"),
         ("{% if", CheckpointError, "line 1"),
     ],
 )

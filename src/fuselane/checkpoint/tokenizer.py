@@ -36,11 +36,7 @@ class Tokenizer:
         settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
         names = {name: text for name, text in tokens.items() if name.endswith("_token") and isinstance(text, str)}
-        file = folder.path / "chat_template.jinja"
-        template = read_text(file) if file.exists() else settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((named.get("template") for named in template if named.get("name") == "default"), None)
-        return cls(core, names, template)
+        return cls(core, names, _read_template(folder, settings.get("chat_template")))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -63,7 +59,7 @@ class Tokenizer:
             example = [{"role": "user", "content": "Hello"}]
             raise ArgumentError(f"a conversation is a list of messages such as {example}, not {messages!r:.200}")
 
-        from jinja2 import TemplateError, TemplateSyntaxError
+        from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template  # sandboxed
 
         try:
@@ -76,7 +72,7 @@ class Tokenizer:
             )
         except TemplateSyntaxError as error:
             raise CheckpointError(f"the model's chat template is broken at line {error.lineno}: {error}") from error
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise ArgumentError(f"the model's chat template refused the conversation: {error}") from error
         return texts[0]
 
@@ -161,6 +157,18 @@ def _read_core(folder: Folder, as_transformers: bool) -> tokenizers.Tokenizer | 
     except Exception as error:
         failure = "was refused by transformers" if file.exists() else "is missing, and the older files did not convert"
         raise CheckpointError(f"{file} {failure}: {error}") from error
+
+
+def _read_template(folder: Folder, listed: Any) -> str | None:
+    """Its own file wins over tokenizer_config.json, which holds one template or several by name."""
+    if (file := folder.path / "chat_template.jinja").exists():
+        return read_text(file)
+    if isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed):
+        listed = {str(entry.get("name")): entry.get("template") for entry in listed}
+    template = listed.get("default") if isinstance(listed, dict) else listed
+    if not isinstance(template, str | None):
+        raise CheckpointError(f"tokenizer_config.json: chat_template must be text or named texts, not {listed!r:.80}")
+    return template
 
 
 def _is_message(message: Any) -> bool:
