@@ -1,14 +1,16 @@
 """From what users pass to values that the engine can trust."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Set
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fuselane.engine.sequence import Sampling
-from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.errors import ArgumentError, ArgumentTypeError, NotFoundError, UnsupportedError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -110,6 +112,24 @@ def stop_strings(value: Any) -> list[str]:
         if not stop:
             raise ArgumentError("stop holds an empty string, which would end every completion at once; remove it")
     return stops
+
+
+def text_file(name: str, path: Any) -> str:
+    """The content, without a byte-order mark, and with every line ending as a newline."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"{name} must be the path of a file, not {type(path).__name__}")
+    name = f"{name} {os.fspath(path)!r:.200}"
+    try:
+        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise NotFoundError(f"{name} does not exist; give the path of a UTF-8 file") from None
+    except OSError as error:
+        raise ArgumentError(f"{name} cannot be read ({error.strerror}); give the path of a UTF-8 file") from None
+    except UnicodeError as error:
+        raise ArgumentError(f"{name} is not UTF-8 ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise ArgumentError(f"{name} holds NUL bytes, so it is not plain text; save it as UTF-8")
+    return text
 
 
 def _real(name: str, value: Any) -> float:
