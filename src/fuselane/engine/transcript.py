@@ -1,8 +1,13 @@
 """A sequence's new tokens as its caller sees them: in order, as text, and no further than a stop string."""
 
+from collections.abc import Generator
+from contextlib import closing
 from typing import Literal, Protocol
 
+from fuselane.engine import memory
+from fuselane.engine.engine import Engine
 from fuselane.engine.sequence import Sequence
+from fuselane.progress import progress
 
 FinishReason = Literal["stop", "length"]
 
@@ -48,3 +53,24 @@ class Transcript:
                 text, self._held = text[:safe], text[safe:]
         if text:
             self.pieces.append(text)
+
+
+def follow(engine: Engine, transcripts: list[Transcript]) -> Generator[int, None, None]:
+    """Yield after each step how many tokens it settled, counting those that an early end made needless."""
+    of = {transcript.sequence: transcript for transcript in transcripts}
+    with memory.explained(engine.runner.device), closing(engine.generate(list(of))) as steps:
+        for news in steps:
+            settled = len(news)
+            for sequence in news:
+                of[sequence].catch_up()
+                if sequence.done:
+                    settled += sequence.limit - len(sequence.tokens)
+            yield settled
+
+
+def finish(engine: Engine, transcripts: list[Transcript]) -> None:
+    """Run them all to their ends, under a progress bar."""
+    total = sum(t.sequence.limit - t.sequence.prompt_length for t in transcripts)
+    with progress("Generating", total) as advance, closing(follow(engine, transcripts)) as steps:
+        for settled in steps:
+            advance(settled)

@@ -3,7 +3,6 @@
 import os
 import random
 import warnings
-from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -18,10 +17,9 @@ from fuselane.checkpoint.folder import Folder
 from fuselane.engine import arguments, memory
 from fuselane.engine.scoring import Pair, Score
 from fuselane.engine.sequence import Sequence, random_key
-from fuselane.engine.transcript import Transcript
+from fuselane.engine.transcript import Transcript, finish
 from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.llm import LLM
-from fuselane.progress import progress
 
 # Generation options that tasks spell out at the values that change nothing.
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "num_return_sequences": 1}
@@ -91,16 +89,7 @@ class FuselaneLM(TemplateLM):
         prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
         transcripts = [self._transcript(ids, request.args[1]) for ids, request in zip(prompts, requests, strict=True)]
         self._warn_if_cut([t.sequence.prompt_length < len(ids) for t, ids in zip(transcripts, prompts, strict=True)])
-        of = {transcript.sequence: transcript for transcript in transcripts}
-        with (
-            memory.explained(self._llm.device),
-            progress("Generating", len(of)) as advance,
-            closing(self._llm.engine.generate(list(of))) as steps,
-        ):
-            for news in steps:
-                for sequence in news:
-                    of[sequence].catch_up()
-                advance(sum(sequence.done for sequence in news))
+        finish(self._llm.engine, transcripts)
         return ["".join(transcript.pieces) for transcript in transcripts]
 
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
