@@ -2,8 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 
 import numpy as np
 from torch import Tensor
@@ -63,7 +62,8 @@ class Engine:
         Rows are numbered through all the texts in order, and the slice says which of them a tensor holds.
         """
         first_of = {Sequence(text, len(text) + 1): first for text, first in zip(texts, firsts, strict=True)}
-        with self._whole_cache():
+        with self._lock:
+            self._scheduler = None  # this takes the whole cache
             scheduler, done = Scheduler(self.limits), 0
             scheduler.add(first_of)
             while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
@@ -74,16 +74,10 @@ class Engine:
 
     def score(self, pairs: list[Pair]) -> list[Score]:
         """How likely each continuation is after its context. Pairs that open alike share that work."""
-        with self._whole_cache():
+        with self._lock:
+            self._scheduler = None  # this takes the whole cache
             scores = score(self.runner, self.limits, pairs)
         return [scores[pair] for pair in pairs]
-
-    @contextmanager
-    def _whole_cache(self) -> Iterator[None]:
-        """Generation waits, and then recomputes its cache."""
-        with self._lock:
-            self._scheduler = None
-            yield
 
     def _step(self) -> None:
         scheduler = self._take_scheduler()
