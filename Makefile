@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest Triton that fuselane supports. It goes beside the one that torch brings, and PYTHONPATH picks it.
 OLD_TRITON := .venv/triton-3.6
+OLD_RUNTIME := .venv/onnxruntime-1.24
 # Each worker has a core, so more threads would only wait for each other.
 WORKERS := OMP_NUM_THREADS=1
 PYTEST := -m pytest -q -n logical --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test lint test-cpu test-interpreter test-old-triton test-gpu
+.PHONY: demo test lint test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.installed
@@ -15,7 +16,7 @@ demo: .venv/.installed
 		-p "Write a Python function that reverses a string." \
 		-p "I have eggs, flour, milk and half an hour before my guests arrive. Suggest one thing that I could cook."
 
-test: lint test-interpreter test-old-triton test-cpu
+test: lint test-interpreter test-old-triton test-old-onnxruntime test-cpu
 
 lint: .venv/.installed-extras
 	$(BIN)/ruff check .
@@ -33,6 +34,9 @@ test-interpreter: .venv/.installed-extras
 test-old-triton: .venv/.installed-extras $(OLD_TRITON)/.installed
 	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu" tests/ops tests/kernels
 	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) $(WORKERS) $(BIN)/python $(PYTEST) tests/kernels
+
+test-old-onnxruntime: .venv/.installed-extras $(OLD_RUNTIME)/.installed
+	PYTHONPATH=$(CURDIR)/$(OLD_RUNTIME) $(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu" tests/onnx
 
 # Installs nothing: it needs torch, transformers, pytest, pytest-xdist and hypothesis in $(PYTHON).
 test-gpu:
@@ -52,4 +56,8 @@ $(BIN)/python:
 
 $(OLD_TRITON)/.installed: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLD_TRITON) "triton==3.6.*"
+	touch $@
+
+$(OLD_RUNTIME)/.installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLD_RUNTIME) "onnxruntime==1.24.*"
 	touch $@

@@ -19,6 +19,7 @@ from fuselane.engine.sequence import Sequence as Request
 from fuselane.engine.sequence import random_key
 from fuselane.engine.transcript import FinishReason, Transcript
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.model.cpu import pack_weights
 from fuselane.onnx import require_extra
 from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
@@ -83,7 +84,7 @@ class LLM:
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
         limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, *sizes)
         with memory.explained(self.device):
-            self.model = checkpoint.load(weights, self.dtype, self.device, limits.max_context)
+            self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))
             return Engine(TorchRunner(self.model, limits), limits)
 
     def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:

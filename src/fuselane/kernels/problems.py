@@ -146,6 +146,7 @@ class Product:
     norm: Norm | None = None
     gated: bool = False
     residual: Tensor | None = None  # shaped like the result
+    packed: object = None  # on a CPU, the weight again, from `cpu_products.pack`
 
     def new_result(self) -> Tensor:
         return self.x.new_empty(self.x.shape[0], self.weight.shape[0] // (2 if self.gated else 1))

@@ -20,11 +20,12 @@ class Linear:
     norm: Norm | None = None
     gated: bool = False
     order: Tensor | None = None  # [inputs] int32: the input that each column, and each of the norm's gains, is for
+    packed: object = None  # see `Product`
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.order is not None:
             x = x.index_select(1, self.order)
-        return linear(Product(x, self.weight, self.bias, self.norm, self.gated, residual))
+        return linear(Product(x, self.weight, self.bias, self.norm, self.gated, residual, self.packed))
 
     def with_outputs(self, order: Tensor) -> "Linear":
         """Result i of the new projection is result order[i] of this one."""

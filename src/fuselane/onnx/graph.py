@@ -129,7 +129,9 @@ class _Builder(Writer):
     def gate(self, gate: ir.Value, up: ir.Value) -> ir.Value:
         return self.op("Mul", self.op("QuickGelu", gate, alpha=1.0), up)  # x * sigmoid(alpha * x)
 
-    def add_and_norm(self, name: str, x: ir.Value, update: ir.Value | None, reader: Linear) -> tuple[ir.Value, ...]:
+    def add_and_norm(
+        self, name: str, x: ir.Value, update: ir.Value | None, reader: Linear | Unfused
+    ) -> tuple[ir.Value, ...]:
         """The sum, and the sum under the norm of the projection that reads it."""
         norm = _norm_of(reader)
         if update is None:

@@ -23,6 +23,24 @@ def float_product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
+def pack(weight: Tensor) -> object:
+    """An fp32 weight in half the bytes, for `packed_product`. None if that would lose more than fp32 itself does.
+
+    A checkpoint stored in 16 bits passes: fp16 holds all but the last bits of bf16's tiniest values.
+    """
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return None
+    lost = torch.stack([(rows.half() - rows).norm() for rows in weight.split(1024)]).norm()
+    if not lost <= torch.finfo(torch.float32).eps * weight.norm():
+        return None
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+def packed_product(x: Tensor, packed: object) -> Tensor:
+    """FBGEMM widens the weights as it reads them, and multiplies in fp32."""
+    return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+
 def int4_product(x: Tensor, weight: Int4Weight) -> Tensor:
     """In fp32, whatever the dtype of x. torch's own INT4 product is quick only if x and the scales are bf16."""
     size, padded = weight.group_size, weight.words.shape[1] * 8

@@ -22,7 +22,8 @@ def linear_refusals(product: Product) -> list[str]:
 
 
 def linear(product: Product) -> Tensor:
-    y = _multiply(normalize(product.x, product.norm), product.weight)
+    x = normalize(product.x, product.norm)
+    y = _multiply(x, product.weight) if product.packed is None else cpu_products.packed_product(x, product.packed)
     if product.bias is not None:
         y = y + product.bias
     if product.gated:
