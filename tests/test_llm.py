@@ -309,3 +309,11 @@ def test_smollm2_equals_transformers():
     assert llm.generate(texts[::-1], max_new_tokens=12) == expected[::-1]
     assert "".join(llm.stream(llm.chat_prompt(question), max_new_tokens=12)) == expected[2].text
     assert expected[2].finish_reason == "stop"
+
+
+def test_a_stop_string_may_be_a_special_token(tmp_path):
+    model = save_tiny(tmp_path)
+    model.lm_head.weight.data[END_OF_TURN] = 2 * model.lm_head.weight[model(torch.tensor([[5]])).logits.argmax()]
+    model.save_pretrained(tmp_path)
+    [completion] = LLM(tmp_path, device="cpu").generate([5], max_new_tokens=4, stop="<|end|>")
+    assert (completion.token_ids, completion.finish_reason) == ([END_OF_TURN], "stop")

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,9 +14,10 @@ from fuselane.checkpoint import Checkpoint, Tokenizer
 from fuselane.engine import arguments, memory
 from fuselane.engine.engine import Engine
 from fuselane.engine.runner import TorchRunner
+from fuselane.engine.scoring import Pair, Score
 from fuselane.engine.sequence import Sequence as Request
 from fuselane.engine.sequence import random_key
-from fuselane.engine.transcript import FinishReason, Transcript
+from fuselane.engine.transcript import FinishReason, Transcript, finish, follow
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.model.cpu import pack_weights
 from fuselane.onnx import require_extra
@@ -34,11 +34,6 @@ class Completion:
     text: str  # without the end token or stop string; empty if the model has no tokenizer
     token_ids: list[int]  # the new tokens, up to and including the one that ended them
     finish_reason: FinishReason  # "stop" at an end token or stop string, "length" at a limit
-
-
-class Score(NamedTuple):
-    logprob: float  # of the whole continuation, in natural units
-    is_greedy: bool  # whether greedy decoding would give the continuation
 
 
 class LLM:
@@ -136,10 +131,7 @@ class LLM:
             ignore_eos: Carry on past every end token.
         """
         transcripts = self._prepare(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-        total = sum(t.sequence.limit - t.sequence.prompt_length for t in transcripts)
-        with progress("Generating", total) as advance, closing(self._run(transcripts)) as steps:
-            for settled in steps:
-                advance(settled)
+        finish(self.engine, transcripts)
         self._warn_if_cut(transcripts, max_new_tokens)
         return [Completion("".join(t.pieces), t.token_ids, t.finish_reason or "length") for t in transcripts]
 
@@ -174,7 +166,7 @@ class LLM:
 
         def pieces() -> Generator[Any, None, None]:
             sent = 0
-            with closing(self._run([transcript])) as steps:
+            with closing(follow(self.engine, [transcript])) as steps:
                 for _ in steps:
                     yield from output[sent:]
                     sent = len(output)
@@ -194,27 +186,15 @@ class LLM:
                 result[rows] = logits
                 advance(len(logits))
 
-            self.engine.read_logits(texts, [0] * len(texts), read)
+            self.engine.read_logits(texts, read)
         return list(result.split(lengths))
 
     def score(self, context_continuation_pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
         """How likely each continuation is after its context. A pair is two texts, or two lists of token ids."""
         listed = arguments.items("pairs", context_continuation_pairs, "a list of (context, continuation) pairs")
         pairs = [self._encode_pair(f"pairs[{i}]", pair) for i, pair in enumerate(listed)]
-        lengths = [len(continuation) for _, continuation in pairs]
-        with memory.explained(self.device), progress("Scoring", sum(lengths)) as advance:
-            targets = torch.tensor(
-                [*chain.from_iterable(ids for _, ids in pairs)], dtype=torch.long, device=self.device
-            )
-            results = torch.empty(len(targets), 2, dtype=torch.float32, device=self.device)
-
-            def read(rows: slice, logits: Tensor) -> None:
-                results[rows, :1] = logits.log_softmax(1, dtype=torch.float32).gather(1, targets[rows, None])
-                results[rows, 1] = logits.argmax(1) == targets[rows]
-                advance(len(logits))
-
-            self.engine.read_logits([a + b[:-1] for a, b in pairs], [len(context) - 1 for context, _ in pairs], read)
-        return [Score(x[:, 0].sum().item(), bool(x[:, 1].all())) for x in results.cpu().double().split(lengths)]
+        with memory.explained(self.device):
+            return self.engine.score(pairs)
 
     def _prepare(
         self,
@@ -230,7 +210,7 @@ class LLM:
         sampling = arguments.sampling(temperature, top_k, top_p)
         end_tokens = frozenset() if arguments.flag("ignore_eos", ignore_eos) else self.end_tokens
         if stops := arguments.stop_strings(stop):
-            self._tokenizer_for("stop")
+            end_tokens |= self._tokenizer_for("stop").special_ids(stops)  # they give no text to match
         texts = self._encode("prompts", prompts, self.max_context - 1)
         budgets = arguments.each("max_new_tokens", max_new_tokens, len(texts))
         transcripts = []
@@ -241,18 +221,6 @@ class LLM:
             decoder = None if self.tokenizer is None else self.tokenizer.decoder(ids)
             transcripts.append(Transcript(Request(ids, limit, keyed, end_tokens), decoder, stops))
         return transcripts
-
-    def _run(self, transcripts: list[Transcript]) -> Generator[int, None, None]:
-        """Yield after each step how many tokens it settled, counting those that an early end made needless."""
-        of = {transcript.sequence: transcript for transcript in transcripts}
-        with memory.explained(self.device), closing(self.engine.generate(list(of))) as steps:
-            for news in steps:
-                settled = len(news)
-                for sequence in news:
-                    of[sequence].catch_up()
-                    if sequence.done:
-                        settled += sequence.limit - len(sequence.tokens)
-                yield settled
 
     def _warn_if_cut(self, transcripts: list[Transcript], max_new_tokens: Any) -> None:
         budgets = zip(transcripts, arguments.each("max_new_tokens", max_new_tokens, len(transcripts)), strict=True)
@@ -274,7 +242,7 @@ class LLM:
             self._check_length(label, len(listed[i]), longest)
         return listed
 
-    def _encode_pair(self, name: str, pair: Any) -> tuple[list[int], list[int]]:
+    def _encode_pair(self, name: str, pair: Any) -> Pair:
         parts = arguments.items(name, pair, "a (context, continuation) pair")
         if len(parts) != 2 or isinstance(parts[0], str) != isinstance(parts[1], str):
             raise ArgumentTypeError(f"{name} is {pair!r:.80}; use two texts, or two lists of token ids")
@@ -284,7 +252,7 @@ class LLM:
         context = arguments.token_ids(f"the context of {name}", parts[0], self.config.vocab_size)
         continuation = arguments.token_ids(f"the continuation of {name}", parts[1], self.config.vocab_size)
         self._check_length(name, len(context) + len(continuation), self.max_context + 1)  # the last is only predicted
-        return context, continuation
+        return tuple(context), tuple(continuation)
 
     def _check_opening(self, name: str, text: str) -> None:
         """Refuse a huge text without tokenizing all of it. Cutting a text changes only the tokens near the cut."""

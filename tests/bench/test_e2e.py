@@ -35,6 +35,12 @@ def test_the_reference_follows_act_order_and_mixed_formats(tmp_path, mixed):
     assert_reference_agrees(tmp_path, save_packed(tmp_path, "gptq", act_order=True, **mixed))
 
 
+def test_a_stored_int4_model_is_labelled_so(tmp_path):
+    save_packed(tmp_path, "awq")
+    setup = engines.Setup(str(tmp_path), Checkpoint.open(tmp_path), torch.float32, CPU)
+    assert engines.Fuselane(setup).details["weights"] == "int4"
+
+
 def test_both_engines_do_the_same_work(setup):
     prompts = RAGGED.prompts(264)
     ours, theirs = (

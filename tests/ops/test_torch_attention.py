@@ -88,3 +88,9 @@ def test_indices_changed_in_place_are_read_again(on_torch):
     for keys in 40, 17:
         cache[3].fill_(keys)
         assert_attention(on_torch.paged(q, *cache), q, k[:keys], v[:keys])
+
+
+def test_dense_shapes_on_the_meta_device():
+    q = torch.empty(2, 9, 4, 16, device="meta")
+    out, lse = fuselane.attention(q, q, q, causal=True, return_lse=True)
+    assert (out.shape, lse.shape, out.device.type) == (q.shape, (2, 4, 9), "meta")

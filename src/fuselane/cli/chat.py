@@ -60,7 +60,7 @@ def _lines() -> Iterator[str]:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
         try:
-            line = sys.stdin.readline()
+            line = sys.stdin.readline().removeprefix("\ufeff")  # a saved script may open with a byte-order mark
         except UnicodeError as error:
             raise ArgumentError(f"standard input is not {sys.stdin.encoding} text: {error}") from None
         if not line:

@@ -10,7 +10,7 @@ from typer import Option
 import fuselane
 from fuselane.cli import options
 from fuselane.cli.console import print_stream
-from fuselane.errors import ArgumentError, NotFoundError
+from fuselane.errors import ArgumentError
 
 
 def generate(
@@ -52,16 +52,9 @@ def generate(
 
 
 def _read_prompts(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise NotFoundError(f"--prompts-file {path} does not exist") from None
-    except OSError as error:
-        raise ArgumentError(f"--prompts-file {path} cannot be read: {error.strerror}") from None
-    except UnicodeError as error:
-        raise ArgumentError(f"--prompts-file {path} is not UTF-8 ({error}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ArgumentError(f"--prompts-file {path} holds NUL bytes, so it is not plain text; save it as UTF-8")
+    from fuselane.engine import arguments
+
+    text = arguments.text_file("--prompts-file", path)
     if not (prompts := [line for line in text.split("\n") if line.strip()]):
         raise ArgumentError(f"--prompts-file {path} is empty; it needs a prompt a line")
     return prompts

@@ -56,19 +56,17 @@ class Engine:
             for sequence in open_ones:
                 sequence.done = True
 
-    def read_logits(self, texts: list[list[int]], firsts: list[int], read: Callable[[slice, Tensor], None]) -> None:
-        """Pass `read` the logits of each text from its `first` position on, some rows at a time.
+    def read_logits(self, texts: list[list[int]], read: Callable[[slice, Tensor], None]) -> None:
+        """Pass `read` the logits of every token, some rows at a time.
 
         Rows are numbered through all the texts in order, and the slice says which of them a tensor holds.
         """
-        first_of = {Sequence(text, len(text) + 1): first for text, first in zip(texts, firsts, strict=True)}
         with self._lock:
             self._scheduler = None  # this takes the whole cache
             scheduler, done = Scheduler(self.limits), 0
-            scheduler.add(first_of)
+            scheduler.add(Sequence(text, len(text) + 1) for text in texts)
             while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
-                first = np.repeat([first_of[sequence] for sequence in step.sequences], np.diff(step.cu_seqlens))
-                for logits in self.runner.logits(step, np.flatnonzero(step.positions >= first).astype(np.int32)):
+                for logits in self.runner.logits(step, np.arange(len(step.token_ids), dtype=np.int32)):
                     read(slice(done, done + len(logits)), logits)
                     done += len(logits)
 

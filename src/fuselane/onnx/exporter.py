@@ -106,7 +106,7 @@ def _probe(runner: Runner, limits: Limits) -> list[Tensor]:
     lengths = [min(length, limits.max_context) for length in (5, 12, 14, 18, 20, 40)]
     texts = [torch.randint(runner.vocab_size, (length,), generator=generator).tolist() for length in lengths]
     parts: list[Tensor] = []
-    Engine(runner, limits).read_logits(texts, [0] * len(texts), lambda _, logits: parts.append(logits.float()))
+    Engine(runner, limits).read_logits(texts, lambda _, logits: parts.append(logits.float()))
     return list(torch.cat(parts).split(lengths))
 
 

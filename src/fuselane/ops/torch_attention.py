@@ -22,7 +22,7 @@ def refusals(problem: Attention) -> list[str]:
 
 def forward(problem: Attention) -> tuple[Tensor, Tensor | None]:
     q, k, v = problem.q, problem.k, problem.v
-    if torch.is_autocast_enabled(q.device.type):  # it would round the scores, and change the output's dtype
+    if not q.is_meta and torch.is_autocast_enabled(q.device.type):  # it would round scores, and change the dtype
         with torch.autocast(q.device.type, enabled=False):
             return forward(problem)
     if problem.cu_seqlens_q is not None or problem.page_table is not None:

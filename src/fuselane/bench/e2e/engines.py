@@ -30,6 +30,10 @@ class Setup:
     cache_tokens: int | None = None
     runtime: str = "torch"
 
+    @property
+    def stored_weights(self) -> str | None:
+        return None if self.checkpoint.scheme is None else "int4"
+
 
 class Engine(Protocol):
     details: Row  # what really runs
@@ -55,7 +59,7 @@ class Fuselane:
         self.setup, on_onnx = setup, setup.runtime == "onnx"
         self.precision = activation_type(self.llm.weights, setup.dtype) if on_onnx else setup.dtype
         backend = "onnxruntime" if on_onnx else backends.usable(setup.device)[0]
-        self.details: Row = {"weights": self.llm.weights, "backend": backend}
+        self.details: Row = {"weights": self.llm.weights or setup.stored_weights, "backend": backend}
 
     def generate(self, prompts: list[list[int]], new_tokens: Sequence[int]) -> list[list[int]]:
         completions = self.llm.generate(prompts, max_new_tokens=list(new_tokens), ignore_eos=True)
@@ -87,7 +91,7 @@ class Transformers:
         self.model.to(setup.device).eval()
         self.model.generation_config = GenerationConfig()  # drops the checkpoint's end tokens and sampling
         self.precision = setup.dtype
-        self.details: Row = {"weights": None, "backend": self.model.config._attn_implementation}
+        self.details: Row = {"weights": setup.stored_weights, "backend": self.model.config._attn_implementation}
 
     def generate(self, prompts: list[list[int]], new_tokens: Sequence[int]) -> list[list[int]]:
         width = max(map(len, prompts))
