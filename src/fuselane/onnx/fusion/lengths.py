@@ -63,8 +63,9 @@ class Lengths:
     def _unpacked(self, real: ir.Value, resumes: ir.Value, past_value: ir.Value) -> ir.Value:
         """A packed row has zeros after its last token. One laid out like its mask, gap and all, has a token there."""
         op = self.op
-        gaps = op.ReduceSum(op.Slice(resumes, [0], op.Max(op.Sub(self.past, 1), 0), [1]), [1], keepdims=0)
-        counts = op.ReduceSum(op.Slice(real, [0], self.past, [1]), [1], keepdims=0)
+        # CUDA cannot sum an empty axis unless it is kept.
+        gaps = op.Squeeze(op.ReduceSum(op.Slice(resumes, [0], op.Max(op.Sub(self.past, 1), 0), [1]), [1]), [1])
+        counts = op.Squeeze(op.ReduceSum(op.Slice(real, [0], self.past, [1]), [1]), [1])
         rows = op.Transpose(op.NonZero(op.Cast(gaps, to=ir.DataType.BOOL)))
         slots = op.Concat(rows, op.Mul(rows, 0), op.Gather(counts, rows), axis=1)
         return op.Cast(op.GatherND(past_value, slots), to=ir.DataType.BOOL)

@@ -78,4 +78,6 @@ class _Rotation:
             grid = op.Gather(op.Shape(cos), ints(0, 2))
             count = op.ReduceProd(grid, keepdims=0)
             rows = op.Reshape(op.Range(op.Constant(value_int=0), count, op.Constant(value_int=1)), grid)
-        return op.RotaryEmbedding(x, rows, *tables, interleaved=int(self.interleaved), _domain=MICROSOFT)
+        turned = op.RotaryEmbedding(x, rows, *tables, interleaved=int(self.interleaved), _domain=MICROSOFT)
+        # On CUDA, ONNX Runtime folds a rotation into the attention that reads it directly, and drops `rows`.
+        return op.Reshape(turned, op.Shape(turned))
