@@ -6,6 +6,7 @@ from dataclasses import replace
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 if INTERPRETED:
+    import triton.language as tl
     from triton.runtime import interpreter
 
     from fuselane.kernels import toolchain
@@ -18,6 +19,9 @@ if INTERPRETED:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = _patch_tensor_for_numpy
+
+    # The interpreter takes every `tl.condition` for true, so a loop on one would run past its tensors.
+    tl.condition.__bool__ = lambda self: bool(self.condition)
 
     # The interpreter runs programs one by one, so it stands in for a GPU with few processors.
     toolchain._query = lambda device: replace(toolchain.H100, processors=4)

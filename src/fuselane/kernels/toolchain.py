@@ -16,8 +16,6 @@ from triton.backends.compiler import GPUTarget
 
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-if INTERPRETED:  # which would take every `tl.condition` for true
-    tl.condition.__bool__ = lambda self: bool(self.condition)
 # Gluon is experimental, and a barrier misplaced by a new compiler gives wrong numbers rather than an error.
 PROVEN_ON_HOPPER = {(3, 6), (3, 8), (3, 9)}
 
