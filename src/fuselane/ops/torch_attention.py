@@ -16,10 +16,6 @@ _SCORES = 2**24  # fewer than that, if their scores would outnumber this
 Result = tuple[Tensor, Tensor | None]  # output [batch, queries, heads, dim]; log-sum-exp [batch, queries, heads]
 
 
-def refusals(problem: Attention) -> list[str]:
-    return []
-
-
 def forward(problem: Attention) -> tuple[Tensor, Tensor | None]:
     q, k, v = problem.q, problem.k, problem.v
     if not q.is_meta and torch.is_autocast_enabled(q.device.type):  # it would round scores, and change the dtype
