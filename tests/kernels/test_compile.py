@@ -40,10 +40,10 @@ def attention(layout, dim, dtype):
     q, k = floats(2, 512, 12, dim, dtype=dtype), floats(2, 512, 3, dim, dtype=dtype)
     cache = {"right": 0, "page_table": ints(2, 9), "kv_lens": ints(2)}
     return {
-        "dense": Attention(q, k, k, 0.1),
-        "ragged": Attention(q[:1], k[:1], k[:1], 0.1, 5, 0, ints(3), ints(3), return_lse=True),
-        "paged": Attention(q[:1], k[:, :64], k[:, :64], 0.1, cu_seqlens_q=ints(3), **cache),
-        "decode": Attention(q[:, :1], k[:, :16], k[:, :16], 0.1, left=99, settled=True, **cache),
+        "dense": Attention(q, k, k),
+        "ragged": Attention(q[:1], k[:1], k[:1], ints(3), ints(3), left=5, right=0, return_lse=True),
+        "paged": Attention(q[:1], k[:, :64], k[:, :64], cu_seqlens_q=ints(3), **cache),
+        "decode": Attention(q[:, :1], k[:, :16], k[:, :16], left=99, settled=True, **cache),
     }[layout]
 
 

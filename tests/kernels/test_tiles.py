@@ -33,7 +33,7 @@ def test_tiles_cover_every_row_once(ragged, cached_keys):
     lengths = [random.Random(i).randrange(60) for i in range(4)] if ragged else [35, 35]
     q = torch.empty(1, sum(lengths), 5, 16, device=DEVICE)
     q, cuts = (q, offsets(lengths, DEVICE)) if ragged else (q.view(2, 35, 5, 16), None)
-    count, plan, extent = cut(Attention(q, q, q, 1.0, cu_seqlens_q=cuts, cu_seqlens_k=cuts), 16, 1)
+    count, plan, extent = cut(Attention(q, q, q, cu_seqlens_q=cuts, cu_seqlens_k=cuts), 16, 1)
     tiles = torch.empty(count, 7, dtype=torch.int32, device=DEVICE)
     list_tiles[count,](tiles, plan, *extent[:4], cached_keys)
 

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+ATTENTION_TENSORS = 12  # the leading fields of `Attention`
+# Dropout's hash. The mixers are those of Chris Wellons's lowbias32, and the steps are large odd numbers.
+MIXERS, QUERY_STEP, KEY_STEP = (0x7FEB352D, 0x846CA68B), 0x85EBCA6B, 0x9E3779B9
 
-@dataclass(frozen=True, slots=True)
-class Attention:
+
+class Attention(NamedTuple):
     """Attention over dense, ragged or paged sequences, which differ only in addressing.
 
     |        | q                            | k, v                              | also set                         |
@@ -16,29 +19,56 @@ class Attention:
     | ragged | [1, tokens, heads, dim]      | [1, tokens, kv_heads, dim]        | cu_seqlens_q, cu_seqlens_k       |
     | paged  | either of the above          | [pages, page_size, kv_heads, dim] | page_table, kv_lens              |
 
-    Query i of n, over m keys, stands at position p = i + m - n and sees keys p - left to p + right.
-    None is unbounded, so causal is right = 0. Strides are arbitrary, except that index tensors are int32
+    The last axis of v may differ from that of q and k. Strides are arbitrary, except that index tensors are int32
     with a last stride of 1. Their values are not trusted: reading them would synchronize a GPU.
 
-    A backend returns the output, shaped like q, and if asked the fp32 log-sum-exp [q.shape[0], heads, q.shape[1]].
-    Rows that see no key, or that belong to no sequence, get zeros and -inf.
+    Query i of n, over m keys, stands at position p = i + m - n and sees keys p - left to p + right, less those that
+    `mask` hides. None is unbounded, so causal is right = 0. Its score for key j is
+
+        softcap * tanh(scale * q . k / softcap) + bias - slope * |p - j|
+
+    A sink is one more score, with no value. Dropout acts on the weights after the softmax. It keeps the same ones on
+    every backend: in uint32, those with `bits >> 1 >= dropout_threshold`, where
+
+        bits = mix(mix(mix(seed + sequence) + head) + i * QUERY_STEP + j * KEY_STEP)
+        mix(x): x ^= x >> 16; x *= MIXERS[0]; x ^= x >> 15; x *= MIXERS[1]
+
+    A backend's `forward` returns the output, shaped like q but for v's last axis, and if asked the fp32 log-sum-exp
+    [q.shape[0], heads, q.shape[1]], sink included. Both are contiguous. Rows that see no key get zeros, and -inf or
+    their sink. So do rows that belong to no sequence.
     """
 
     q: Tensor
     k: Tensor
     v: Tensor
-    scale: float
-    left: int | None = None
-    right: int | None = None
     cu_seqlens_q: Tensor | None = None  # [sequences + 1]
     cu_seqlens_k: Tensor | None = None  # [sequences + 1]
     page_table: Tensor | None = None  # [sequences, pages of the longest]
     kv_lens: Tensor | None = None  # [sequences]
+    mask: Tensor | None = None  # dense only: bool [batch, heads, queries, keys], where any axis may have size 1
+    bias: Tensor | None = None  # likewise, of any float dtype
+    alibi_slopes: Tensor | None = None  # contiguous fp32 [sequences or 1, heads]
+    sinks: Tensor | None = None  # contiguous [heads], in fp32, or float64 if q is
+    seed: Tensor | None = None  # int32 [1], set just when dropout > 0
+    scale: float = 1.0  # above 0
+    left: int | None = None
+    right: int | None = None
+    softcap: float | None = None  # above 0
+    dropout: float = 0.0  # 0 to 1
     deterministic: bool = False
     return_lse: bool = False
     # A promise that the index tensors, and all keys and values but the queries' own, are older than the last kernel
     # that fuselane did not launch. They can then be read while earlier kernels still run.
     settled: bool = False
+
+    @property
+    def dropout_threshold(self) -> int:
+        return min(round(self.dropout * 2**31), 2**31 - 1)
+
+    @property
+    def dropout_gain(self) -> float:
+        """The factor on the weights that are kept."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
     @property
     def sequences(self) -> int:
@@ -67,7 +97,28 @@ class Attention:
     def new_results(self) -> tuple[Tensor, Tensor | None]:
         batch, queries, heads, _ = self.q.shape
         lse = self.q.new_empty(batch, heads, queries, dtype=torch.float32) if self.return_lse else None
-        return self.q.new_empty(self.q.shape), lse
+        return self.q.new_empty(batch, queries, heads, self.v.shape[3]), lse
+
+
+class Backward(NamedTuple):
+    """What a backend's `backward` takes beside the `Attention`, whose forward pass any backend may have run."""
+
+    out: Tensor
+    lse: Tensor
+    d_out: Tensor  # with any strides
+    d_lse: Tensor | None = None  # contiguous
+    bias_gradient: bool = False
+
+
+class Gradients(NamedTuple):
+    """Contiguous, and of their inputs' shapes and dtypes. Rows that take no part get zeros."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None  # if asked for
+    # Shaped like the log-sum-exp: out . d_out - d_lse. A score's gradient is its weight times (d_weight - delta).
+    delta: Tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -167,7 +167,7 @@ def run(problem: Attention, backend: str | None = None) -> tuple[Tensor, Tensor 
     if backend is not None:
         backends.check_name(backend)
     if problem.q.is_cuda and not _needs_gradients(problem):
-        key, tensors = replays.identify(problem, backend)
+        key, tensors = replays.identify(backend, problem)
         if replay := replays.known.get(key):
             return replay(tensors)
     chosen = _choose(problem, backend)
@@ -178,7 +178,7 @@ def run(problem: Attention, backend: str | None = None) -> tuple[Tensor, Tensor 
     if _is_empty(problem):
         return torch_attention.nothing_seen(problem)
     forward = backends.load(chosen, "attention").forward
-    return replays.record(problem, backend, forward) if problem.q.is_cuda else forward(problem)
+    return replays.record(key, forward, problem) if problem.q.is_cuda else forward(problem)
 
 
 def _choose(problem: Attention, backend: str | None) -> str:

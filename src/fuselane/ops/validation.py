@@ -85,9 +85,8 @@ def _problem(
     elif not (type(scale) is float and 0 < scale < math.inf):
         q, scale = _positive_scale(q, scale)
     left, right = (None, None) if window is None else _window(window)
-    return Attention(
-        q, k, v, scale, left, 0 if causal else right, cu_q, cu_k, page_table, kv_lens, deterministic, return_lse
-    )
+    options = scale, left, 0 if causal else right, None, 0.0, deterministic, return_lse
+    return Attention(q, k, v, cu_q, cu_k, page_table, kv_lens, None, None, None, None, None, *options)
 
 
 def _positive_scale(q: Tensor, scale: object) -> tuple[Tensor, float]:
