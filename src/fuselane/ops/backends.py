@@ -1,4 +1,4 @@
-"""Which backends a device can run, and which of them takes a call."""
+"""Which backends a device can run."""
 
 import os
 import warnings
@@ -11,7 +11,6 @@ import torch
 from fuselane.errors import ArgumentError
 
 NAMES = ("hopper", "portable", "torch")  # fastest first
-NO_BACKWARD = "gradients are needed, and its kernels have no backward pass"
 
 
 def check_name(backend: object) -> None:

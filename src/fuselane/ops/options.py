@@ -1,0 +1,155 @@
+"""The options that every layout of attention shares, checked and put in the form that backends take."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.kernels.problems import Attention
+
+Window = tuple[int | None, int | None]
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_UNBOUNDED = 2**30  # no sequence is this long, and a position plus anything less still fits int32
+
+
+def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attention:
+    """`tensors` are the problem's first seven fields, already checked. Dropout's seed is drawn later."""
+    causal, scale, window, mask, bias, softcap, slopes, sinks, dropout, deterministic, return_lse = options
+    q, k, v, cu_q, cu_k, page_table, kv_lens = tensors
+    if not type(causal) is type(deterministic) is type(return_lse) is bool:
+        causal, return_lse = flag("causal", causal), flag("return_lse", return_lse)
+        deterministic = flag("deterministic", deterministic)
+    if scale is None:
+        scale = 1 / math.sqrt(dim)
+    elif not (type(scale) is float and 0 < scale < math.inf):
+        q, scale = _positive_scale(q, scale)
+    left, right = (None, None) if window is None else _window(window)
+    if mask is not None:
+        mask = _mask(mask, q, k)
+    if bias is not None:
+        bias = _per_score("bias", _floats("bias", bias, q), q, k)
+    if softcap is not None:
+        softcap = _softcap(softcap)
+    if slopes is not None:
+        slopes = _slopes(slopes, q, sequences)
+    if sinks is not None:
+        sinks = _sinks(sinks, q)
+    if type(dropout) is not float or dropout != 0:
+        dropout = probability("dropout", dropout)
+    return Attention(
+        q, k, v, cu_q, cu_k, page_table, kv_lens, mask, bias, slopes, sinks, None,
+        scale, left, 0 if causal else right, softcap, dropout, deterministic, return_lse,
+    )  # fmt: skip
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise ArgumentTypeError(f"{name} is {value!r}; use True or False")
+    return bool(value)
+
+
+def probability(name: str, value: object) -> float:
+    advice = "a probability from 0 to 1"
+    if not 0 <= (number := _number(name, value, advice)) <= 1:
+        raise ArgumentError(f"{name} is {number}; use {advice}")
+    return number
+
+
+def check_device(name: str, x: Tensor, q: Tensor) -> None:
+    if x.device != q.device:
+        raise ArgumentError(f"{name} is on {x.device}; move it to {q.device}, where q is")
+
+
+def _number(name: str, value: Any, advice: str) -> float:
+    if not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}; use {advice}")
+    return float(value)
+
+
+def _positive_scale(q: Tensor, scale: object) -> tuple[Tensor, float]:
+    """Fused kernels mask and take maxima before they scale, so a scale's sign moves into q. That is exact."""
+    advice = "a finite number, or None for 1 / sqrt(dim)"
+    if not -math.inf < (value := _number("scale", scale, advice)) < math.inf:
+        raise ArgumentError(f"scale is {value}; use {advice}")
+    return (q, value) if value > 0 else (-q, -value) if value < 0 else (q * 0, 1.0)
+
+
+def _softcap(softcap: object) -> float:
+    advice = "a finite number above 0, or None for no cap"
+    if not 0 < (value := _number("softcap", softcap, advice)) < math.inf:
+        raise ArgumentError(f"softcap is {value}; use {advice}")
+    return value
+
+
+def _window(window: object) -> Window:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentTypeError(f"window is {window!r}; use a pair (left, right), such as (511, 0)")
+    return _reach(window[0], window), _reach(window[1], window)
+
+
+def _reach(side: Any, window: object) -> int | None:
+    if side is None:
+        return None
+    if type(side) is not int and (isinstance(side, bool) or not isinstance(side, Integral)):
+        raise ArgumentTypeError(f"window is {window!r}; each side must be a whole number, or None for unbounded")
+    if side < 0:
+        raise ArgumentError(f"window is {window!r}; each side must be 0 or more, or None for unbounded")
+    return int(side) if side < _UNBOUNDED else None
+
+
+def _mask(mask: Any, q: Tensor, k: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise ArgumentTypeError(f"mask is a {type(mask).__name__}; use a boolean tensor, true where a query attends")
+    if mask.dtype is not torch.bool:
+        raise ArgumentTypeError(
+            f"mask is {mask.dtype}; use torch.bool, true where a query attends. Scores to add go in `bias`"
+        )
+    check_device("mask", mask, q)
+    return _per_score("mask", mask, q, k)
+
+
+def _per_score(name: str, x: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """A view with four axes, each of size 1 or of the scores' size."""
+    batch, queries, heads, _ = q.shape
+    scores, shape = (batch, heads, queries, k.shape[1]), x.shape
+    fits = len(shape) <= 4
+    for size, full in zip(reversed(shape), reversed(scores), strict=False):
+        fits = fits and (size == full or size == 1)
+    if not fits:
+        raise ArgumentError(
+            f"{name} has shape {list(shape)}; it must broadcast to [batch, heads, queries, keys], here {list(scores)}"
+        )
+    return x if len(shape) == 4 else x[(None,) * (4 - len(shape))]
+
+
+def _slopes(slopes: Any, q: Tensor, sequences: int) -> Tensor:
+    shape, heads = _floats("alibi_slopes", slopes, q).shape, q.shape[2]
+    if not (shape == (heads,) or shape == (sequences, heads) or shape == (1, heads)):
+        raise ArgumentError(
+            f"alibi_slopes has shape {list(shape)}; it must be [heads] or [sequences, heads], "
+            f"here [{heads}] or [{sequences}, {heads}]"
+        )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError("alibi_slopes requires a gradient, and gets none; detach it, or learn a `bias` instead")
+    slopes = slopes.float().contiguous()
+    return slopes if len(shape) == 2 else slopes.unsqueeze(0)
+
+
+def _sinks(sinks: Any, q: Tensor) -> Tensor:
+    if _floats("sinks", sinks, q).shape != (q.shape[2],):
+        raise ArgumentError(f"sinks has shape {list(sinks.shape)}; it must be [heads], here [{q.shape[2]}]")
+    return (sinks.double() if q.dtype is torch.float64 else sinks.float()).contiguous()
+
+
+def _floats(name: str, x: object, q: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(f"{name} is a {type(x).__name__}; use a tensor of floats")
+    if x.dtype not in FLOATS:
+        hint = ". Booleans go in `mask`" if x.dtype is torch.bool and name == "bias" else ""
+        raise ArgumentTypeError(f"{name} is {x.dtype}; use float16, bfloat16, float32 or float64{hint}")
+    check_device(name, x, q)
+    return x
