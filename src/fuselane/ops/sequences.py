@@ -16,8 +16,6 @@ _BATCH_COST = 2**22
 _READ_COST = 4  # fetching a key costs about as much as scoring it for this many queries
 _BATCH_ELEMENTS = 2**23  # bounds the copy of a batch's rows, unless one sequence is larger
 
-Rows = Tensor | slice
-
 
 class Spans(NamedTuple):
     """Where each sequence's queries and keys end, and how many there are. Paged keys count from their own first."""
@@ -48,7 +46,7 @@ class Indices(NamedTuple):
     def spans(self) -> Spans:
         """Raises ArgumentError if an index leads outside its tensor."""
         if self.cu_seqlens_q is None:
-            cu_q = np.arange(self.q_shape[0] + 1)
+            cu_q = np.arange(self.q_shape[0] + 1) * self.q_shape[1]
         else:
             cu_q = _offsets("cu_seqlens_q", self.cu_seqlens_q, self.q_shape[1])
         if self.kv_lens is None:
@@ -67,16 +65,62 @@ class Indices(NamedTuple):
         return entries.reshape(sequences, len(entries) // max(sequences, 1))
 
 
-class Batch(NamedTuple):
-    """Sequences padded in front to equal lengths, which keeps one causal diagonal for them all.
+class Rows(NamedTuple):
+    """The queries or keys of a batch, [sequences, length], among the first two axes of the tensor that holds them.
 
-    Padding repeats a sequence's own first row, so no unused memory is ever read.
+    Sequences are padded in front to one length, which keeps one causal diagonal for them all. Padding repeats a
+    sequence's own first row, so no unused memory is ever read.
     """
 
-    size: int
-    q_rows: Rows  # [size * queries]
-    k_rows: Rows  # [size * keys]; in a cache, page * page_size + row
-    real_keys: Tensor | None  # [size, keys], false on padding
+    shape: tuple[int, int]
+    # A rectangle of the two axes, which needs no copy. Otherwise row numbers, such as page * page_size + row.
+    where: tuple[slice, slice] | slice | Tensor
+    real: Tensor | None  # false on padding
+
+    @classmethod
+    def locate(cls, rows: np.ndarray, real: np.ndarray, inner: int, device: torch.device) -> "Rows":
+        """From row numbers [sequences, length] in a tensor whose second axis has size `inner`."""
+        shape = sequences, length = len(rows), rows.shape[1]
+        first = int(rows[0, 0])
+        outer, start = divmod(first, inner)
+        if not real.all():
+            return cls(shape, torch.from_numpy(rows.ravel()).to(device), torch.from_numpy(real).to(device))
+        rectangle = first + np.arange(sequences)[:, None] * inner + np.arange(length)
+        if start + length <= inner and (rows == rectangle).all():
+            return cls(shape, (slice(outer, outer + sequences), slice(start, start + length)), None)
+        if (np.diff(rows.ravel()) == 1).all():
+            return cls(shape, slice(first, first + rows.size), None)
+        return cls(shape, torch.from_numpy(rows.ravel()).to(device), None)
+
+    def take(self, x: Tensor, padding: float | None = None) -> Tensor:
+        """[sequences, length, ...], with `padding` in place of the repeated rows. No other row is copied."""
+        rows, (outer, inner, *rest) = self.where, x.shape
+        if isinstance(rows, tuple):
+            return x[rows]
+        if outer == 1 or inner == 1 or x.stride(0) == inner * x.stride(1):
+            x = x.flatten(0, 1)
+            x = x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
+        else:
+            rows = torch.arange(rows.start, rows.stop, device=x.device) if isinstance(rows, slice) else rows
+            x = x[rows // inner, rows % inner]
+        x = x.view(*self.shape, *rest)
+        if padding is not None and self.real is not None:
+            x.masked_fill_(~self.real.view(*self.shape, *[1] * len(rest)), padding)
+        return x
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        """The reverse of `take`, into a contiguous tensor. Rows that repeat add up."""
+        if isinstance(self.where, Tensor):
+            total.flatten(0, 1).index_add_(0, self.where, x.flatten(0, 1).to(total.dtype))
+        else:
+            self.take(total).add_(x)
+
+
+class Batch(NamedTuple):
+    queries: Rows
+    keys: Rows
+    # int32 [sequences, 3]: each one's number, and those of its first query and key here, which padding makes negative.
+    origins: Tensor
 
 
 class Plan(NamedTuple):
@@ -86,29 +130,22 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=2)  # a model may alternate between layers with a window and without
-@torch.inference_mode(False)  # autograd may meet the cached tensors later
 def plan(indices: Indices, left: int | None, alone: bool, device: torch.device) -> Plan:
     """Batches that cover every sequence with queries and keys. With `alone`, each has one sequence."""
-    q_ends, q_lens, k_ends, k_lens = indices.spans()
-    if left is not None:
-        k_lens = np.minimum(k_lens, q_lens + left)
-    table, page_size = None if indices.kv_lens is None else indices.table(), indices.k_shape[1]
+    q_ends, q_lens, k_ends, all_keys = indices.spans()
+    k_lens = all_keys if left is None else np.minimum(all_keys, q_lens + left)
+    table, inner = None if indices.kv_lens is None else indices.table(), indices.k_shape[1]
     batch, length, heads, dim = indices.q_shape
-
-    def rows(array: np.ndarray) -> Rows:
-        array = array.ravel()
-        if not alone and (np.diff(array) == 1).all():
-            return slice(int(array[0]), int(array[-1]) + 1)
-        return torch.from_numpy(array).to(device)
 
     batches, places, done = [], np.full(batch * length, -1), 0
     for members in _like_lengths(q_lens, k_lens, heads * dim, alone) if heads else ():
         q_rows, real_queries = _pad(q_ends[members], q_lens[members])
         k_rows, real_keys = _pad(k_ends[members], k_lens[members])
         if table is not None:
-            k_rows = table[members[:, None], k_rows // page_size] * page_size + k_rows % page_size
-        mask = None if real_keys.all() else torch.from_numpy(real_keys).to(device)
-        batches.append(Batch(len(members), rows(q_rows), rows(k_rows), mask))
+            k_rows = table[members[:, None], k_rows // inner] * inner + k_rows % inner
+        origins = np.stack([members, q_lens[members] - q_rows.shape[1], all_keys[members] - k_rows.shape[1]], 1)
+        queries, keys = Rows.locate(q_rows, real_queries, length, device), Rows.locate(k_rows, real_keys, inner, device)
+        batches.append(Batch(queries, keys, torch.from_numpy(origins.astype(np.int32)).to(device)))
         places[q_rows[real_queries]] = done + np.flatnonzero(real_queries)
         done += q_rows.size
     if np.array_equal(places, np.arange(done)):
