@@ -45,6 +45,48 @@ def test_attention_prints_a_table_and_writes_files(bench):
     assert [float(row["seconds"]) for row in saved("rows.csv")] == [row["seconds"] for row in saved()]
 
 
+def test_attention_gives_the_floor_and_the_ratio_to_the_best_peer(bench, monkeypatch):
+    times = iter([1e-3, 4e-3, 8e-3, 2e-3, 3e-3, 1e-3])
+    monkeypatch.setattr(timing, "eager", lambda call, device: next(times))
+    flags = ["--peer", "sdpa", "--peer", "unfused", "--peak-tflops", "1", "--peak-bandwidth", "0.001"]
+    _, out, err = bench("attention", *SMALL, "--lengths", "9", *flags, "--json", "rows.json")
+    assert "on 2 of 2 cases: geometric mean 1.414, least 0.500 (9 heads" in out
+    assert "unfused: 8,000 us" in err
+    assert saved()[0]["percent_of_floor"] == pytest.approx(100 * (80 * (4 + 2 + 2 + 4) * 16 * 4 / 1e9) / 1e-3)
+
+
+def test_a_peer_that_can_run_nothing_says_so(bench):
+    status, _, err = bench("attention", *SMALL, "--dropout", "0.1", "--peer", "flex")
+    assert status == 0
+    assert "flex runs none of these cases: it lacks dropout" in err
+
+
+def test_attention_draws_a_plot(bench):
+    pytest.importorskip("matplotlib")
+    assert bench("attention", *SMALL, "--backend", "hopper", "--backend", "torch", "--plot", "rows.svg")[0] == 1
+    assert all(word in Path("rows.svg").read_text() for word in ("<svg", "fuselane torch", "sdpa", "failed"))
+
+
+def test_a_plot_without_matplotlib_says_what_to_install(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, out, err = bench("attention", *SMALL, "--plot", "rows.png")
+    assert (status, out) == (1, "")
+    assert "pip install 'fuselane[bench]'" in err
+
+
+def test_attention_reads_and_writes_rocms_csv(bench):
+    text = "dtype,batch size,seqlen,nheads,embedding dim,causal,dropout\n"
+    text += 'torch.float16,2,24,3,16,TRUE,0\ntorch.bfloat16,"0,10,40",40,2,8,FALSE,0.1\n'
+    Path("in.csv").write_text(text)
+    assert bench("attention", "--input_csv", "in.csv", "--output_csv", "out.csv", "--json", "rows.json")[0] == 0
+    assert [(row["batch size"], row["seqlen"]) for row in saved("out.csv")] == [("2", "24"), ("0,10,40", "40")]
+    written = [float(row[column]) for row in saved("out.csv") for column in ("fwd(ms)", "bwd(ms)")]
+    assert written == pytest.approx([row["seconds"] * 1e3 for row in saved()[::2]], abs=1e-4)
+
+    assert "given twice" in bench("attention", "--input-csv", "in.csv", "--output-csv", "in.csv")[2]
+    assert Path("in.csv").read_text() == text
+
+
 def test_a_failure_of_ours_sets_the_exit_status_once_the_rest_have_run(bench):
     status, out, err = bench("attention", *SMALL, "--backend", "hopper", "--backend", "torch", "--json", "rows.json")
     assert status == 1
@@ -87,12 +129,23 @@ def test_linear(bench):
     ("arguments", "message"),
     [
         (["attention", "sparse"], "no case matches 'sparse'; choose from dense-"),
-        (["attention", "--peer", "cudnn"], "no peer matches 'cudnn'; choose from sdpa, none"),
+        (["attention", "--peer", "cudnn"], "no peer matches 'cudnn'; choose from sdpa, flex, unfused, none"),
         (["attention", "--backend", "fast"], "backend is 'fast'"),
         (["attention", "--lengths", "3,4", "--layout", "dense"], "needs equal lengths"),
         (["attention", *SMALL, "--page-size", "8"], "page_size applies to decode"),
         (["attention", *SMALL, "--window", "0"], "window is 0"),
         (["attention", *SMALL, "--json", "nowhere/rows.json"], "cannot write 'nowhere/rows.json'"),
+        (["attention", *SMALL, "--json", "rows", "--csv", "./rows"], "'rows' is given twice"),
+        (["attention", "--suite", "all"], "suite is 'all'; use one of built-in, flash, seeded"),
+        (["attention", "--measure", "backward"], "decode has no backward pass"),
+        (["attention", "--lengths", "3,4", "--bias"], "a bias needs the dense layout"),
+        (["attention", *SMALL, "--dropout", "1"], "dropout is 1.0"),
+        (["attention", *SMALL, "--peak-tflops", "1"], "the floor needs --peak-bandwidth too"),
+        (["attention", *SMALL, "--peak-tflops", "0", "--peak-bandwidth", "1"], "--peak-tflops is 0.0"),
+        (["attention", *SMALL, "--plot", "rows.doc"], "plot is 'rows.doc'"),
+        (["attention", *SMALL, "--output-csv", "out.csv"], "--output-csv needs --input-csv"),
+        (["attention", "--input-csv", "in.csv", "--kv-heads", "2"], "leave out --kv-heads"),
+        (["attention", "--input-csv", "in.csv"], "input CSV 'in.csv' does not exist"),
         (["linear", "llama-9"], "neither a config.json nor a preset"),
         (["e2e"], "either a model or --random"),
         (["e2e", "--random", "llama-3-8b", "--suite", "tpu"], "suite is 'tpu'"),

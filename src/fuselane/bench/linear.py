@@ -54,7 +54,12 @@ OURS: dict[str, Engine] = {"fuselane int4": _int4, "fuselane float": _float}
 
 
 def peers(device: torch.device) -> dict[str, Engine]:
-    return {"torch": _blas} if device.type == "cpu" else {"cublas": _blas, "tinygemm": _tinygemm}
+    if device.type == "cpu":
+        return {"torch": _blas}
+    card = torch.cuda.get_device_properties(device)
+    has_tinygemm = card.gcnArchName.startswith(("gfx90a", "gfx942", "gfx950")) if torch.version.hip else card.major >= 8
+    blas: dict[str, Engine] = {"hipblas" if torch.version.hip else "cublas": _blas}
+    return blas | {"tinygemm": _tinygemm} if has_tinygemm else blas
 
 
 def run(

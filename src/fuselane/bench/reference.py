@@ -14,12 +14,15 @@ class WrongResultError(FuselaneError):
     """An engine's answer differs from the reference, so its speed means nothing."""
 
 
-def check_rows(result: Tensor, expected: Tensor) -> None:
-    """Each row may be off by a few roundings in the result's dtype."""
-    error = ((result - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max().item()
-    allowed = max(4 * torch.finfo(result.dtype).eps, 1e-4)
+def check_rows(
+    result: Tensor, expected: Tensor, what: str = "the result", roundings: int = 4, least_norm: float = 0.0
+) -> None:
+    """Each row may be off by a few roundings in the result's dtype. A row counts as no smaller than `least_norm`."""
+    norms = expected.flatten(1).norm(dim=1).clamp(min=least_norm)
+    error = ((result - expected).flatten(1).norm(dim=1) / norms).max().item()
+    allowed = max(roundings * torch.finfo(result.dtype).eps, 1e-4)
     if not error <= allowed:
-        raise WrongResultError(f"a row is off by {error:.2g} of its norm, where {allowed:.2g} is allowed")
+        raise WrongResultError(f"a row of {what} is off by {error:.2g} of its norm, where {allowed:.2g} is allowed")
 
 
 def check_greedy(tokens: list[int], logits: Tensor, dtype: torch.dtype) -> None:
@@ -30,10 +33,14 @@ def check_greedy(tokens: list[int], logits: Tensor, dtype: torch.dtype) -> None:
         raise WrongResultError(f"its tokens trail the reference's best by {gap:.2g} standard deviations on average")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
-    """One sequence, [length, heads, dim]. It is causal if the queries have positions."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, bias: Tensor | None = None
+) -> Tensor:
+    """One sequence, [length, heads, dim]. It is causal if the queries have positions. bias: [heads, queries, keys]."""
     q, k, v = q.float().unflatten(1, (k.shape[1], -1)), k.float(), v.float()
     scores = torch.einsum("qhgd,khd->hgqk", q, k) * q.shape[3] ** -0.5
+    if bias is not None:
+        scores += bias.unflatten(0, (k.shape[1], -1))
     if positions is not None:
         behind = positions[:, None] - torch.arange(len(k), device=k.device)
         scores.masked_fill_((behind < 0) | (behind >= (window or len(k))), -torch.inf)

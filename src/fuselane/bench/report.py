@@ -4,13 +4,14 @@ import csv
 import io
 import json
 from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from fuselane.bench.rows import Row
+from fuselane.bench.rows import Row, by_case, is_ours
 
 
 def as_json(rows: Sequence[Row]) -> str:
@@ -32,6 +33,7 @@ def _inert(value: Any) -> Any:
 
 def as_table(rows: Sequence[Row], figures: Mapping[str, str]) -> Table:
     """`figures` maps fields to headings. The last column is each row's time over that of its case's first row."""
+    figures = {name: text for name, text in figures.items() if any(row.get(name) is not None for row in rows)}
     headings = (Column(heading, justify="right") for heading in [*figures.values(), "relative time"])
     table = Table(Column("case", overflow="fold"), Column("engine", overflow="fold"), *headings, box=box.SIMPLE_HEAD)
     firsts: dict[str, Row] = {}
@@ -41,10 +43,27 @@ def as_table(rows: Sequence[Row], figures: Mapping[str, str]) -> Table:
             cells = ["failed"]
         else:
             ratio = "" if "error" in first else f"{row['seconds'] / first['seconds']:.2f}"
-            cells = [*(_figure(row.get(name)) for name in figures), ratio]
+            cells = [*(figure(row.get(name)) for name in figures), ratio]
         table.add_row(*map(Text, [row["case"] if row is first else "", row["engine"], *cells]))
     return table
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def comparisons(rows: Sequence[Row]) -> list[str]:
+    """A line for each of fuselane's engines: its speed over that of the fastest peer in each case."""
+    ratios: dict[str, dict[str, float]] = {}
+    for case, members in by_case(rows).items():
+        timed = [row for row in members if "error" not in row]
+        if peers := [row["seconds"] for row in timed if not is_ours(row)]:
+            for row in filter(is_ours, timed):
+                ratios.setdefault(row["engine"], {})[case] = min(peers) / row["seconds"]
+    return [
+        f"{engine} over the best peer, on {len(found)} of {len(by_case(rows))} cases: geometric mean "
+        f"{geometric_mean(found.values()):.3f}, least {min(found.values()):.3f} ({min(found, key=found.__getitem__)})"
+        for engine, found in ratios.items()
+    ]
+
+
+def figure(value: float | str | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -27,16 +27,32 @@ def recording_failure(row: Row) -> Iterator[None]:
 
 @cache
 def environment(device: torch.device) -> Row:
-    on_gpu = device.type == "cuda"
-    packages = ("triton", "transformers")
+    on_gpu, rocm = device.type == "cuda", torch.version.hip
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else f"{platform.machine()} CPU",
         "threads": None if on_gpu else torch.get_num_threads(),
         "fuselane": fuselane.__version__,
         "torch": str(torch.__version__),
-        **{name: next((found.version for found in metadata.distributions(name=name)), None) for name in packages},
-        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+        "triton": _version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
+        "transformers": _version("transformers"),
+        "cudnn": torch.backends.cudnn.version() if on_gpu and not rocm else None,  # on ROCm it is MIOpen's
+        "rocm": rocm if on_gpu else None,
     }
+
+
+def _version(*names: str) -> str | None:
+    return next((found.version for name in names for found in metadata.distributions(name=name)), None)
+
+
+def is_ours(row: Row) -> bool:
+    return row["engine"].startswith("fuselane")
+
+
+def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    cases: dict[str, list[Row]] = {}
+    for row in rows:
+        cases.setdefault(row["case"], []).append(row)
+    return cases
 
 
 def select(what: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:

@@ -1,67 +1,89 @@
-"""Attention forward, beside other implementations."""
+"""Attention, beside other implementations."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from fuselane.bench import reference, timing
+from fuselane.bench import memory, recovery, timing
+from fuselane.bench.attention import checks
 from fuselane.bench.attention.cases import Case, Inputs
-from fuselane.bench.attention.engines import Engine
-from fuselane.bench.rows import Row, environment, recording_failure
+from fuselane.bench.attention.engines import Engine, Prepared
+from fuselane.bench.floor import Peak
+from fuselane.bench.rows import Row, environment
 
-FIGURES = {"microseconds": "us", "tflops": "TFLOP/s", "terabytes_per_second": "TB/s"}
-
-
-def run(cases: Iterable[Case], engines: Sequence[Engine], dtype: torch.dtype, device: torch.device) -> Iterator[Row]:
-    for case in cases:
-        for engine in engines:
-            if engine.takes(case):
-                row = {"case": case.name, "engine": engine.name, **_describe(case, dtype)}
-                with recording_failure(row), torch.no_grad(), engine.setting():
-                    row |= _measure(case, engine, dtype, device)
-                yield row | environment(device)
+FIGURES = {
+    "backend": "backend",
+    "microseconds": "us",
+    "tflops": "TFLOP/s",
+    "terabytes_per_second": "TB/s",
+    "peak_megabytes": "peak MB",
+    "percent_of_floor": "% of floor",
+}
 
 
-def _describe(case: Case, dtype: torch.dtype) -> Row:
-    sizes = {"sequences": len(case.lengths), "keys": sum(case.lengths), "dtype": str(dtype).removeprefix("torch.")}
-    return sizes | {name: getattr(case, name) for name in ("layout", "heads", "kv_heads", "dim", "causal", "window")}
+def run(
+    cases: Iterable[Case], engines: Sequence[Engine], device: torch.device, peak: Peak | None = None
+) -> Iterator[Row]:
+    machine = environment(device)  # a GPU cannot be asked once it has faulted
+    jobs = (
+        ({"case": case.name, "engine": engine.name, **_describe(case)}, partial(_measure, case, engine, device, peak))
+        for case in cases
+        for engine in engines
+        if engine.takes(case)
+    )
+    return (row | machine for row in recovery.complete(jobs, device))
 
 
-def _measure(case: Case, engine: Engine, dtype: torch.dtype, device: torch.device) -> Row:
-    """Dense cases are timed as eager calls. The others are often shorter than a launch, so they run in a graph."""
-    generator, nbytes = torch.Generator(device).manual_seed(0), case.elements * dtype.itemsize
-    inputs = case.draw(dtype, generator)
-    call, backend = engine.prepare(case, inputs)
-    _check(case, inputs, call())
-    if case.layout == "dense" or (backend == "torch" and device.type == "cuda"):  # that backend waits for the GPU
-        seconds = timing.eager(call, device)
-    else:
-        more = timing.copies_to_overflow_cache(nbytes, device) - 1
-        calls = [call, *(engine.prepare(case, case.draw(dtype, generator)).call for _ in range(more))]
-        seconds = timing.rotating(calls, device)
-    return {
-        "backend": backend,
-        "seconds": seconds,
-        "microseconds": seconds * 1e6,
-        "tflops": case.flops / seconds / 1e12,
-        "terabytes_per_second": nbytes / seconds / 1e12,
-    }
+def _describe(case: Case) -> Row:
+    names = "measure", "layout", "heads", "kv_heads", "dim", "causal", "window", "bias", "dropout"
+    sizes = {"sequences": len(case.lengths), "keys": sum(case.lengths), "dtype": case.dtype_name}
+    return sizes | {name: getattr(case, name) for name in names}
 
 
-def _check(case: Case, inputs: Inputs, out: Tensor) -> None:
-    """Some queries of some sequences, the first and last of each among them."""
-    out = out.reshape(inputs.q.shape)
-    q_ends, k_ends = list(accumulate(case.query_lengths)), list(accumulate(case.lengths))
-    for i in _spread(len(case.lengths), 6).tolist():
-        queries, keys = case.query_lengths[i], case.lengths[i]
-        before_end = _spread(queries, 48).to(out.device) - queries
-        rows, span = q_ends[i] + before_end, slice(k_ends[i] - keys, k_ends[i])
-        positions = keys + before_end if case.causal else None
-        expected = reference.attend(inputs.q[rows], inputs.k[span], inputs.v[span], positions, case.window)
-        reference.check_rows(out[rows], expected)
+def _measure(case: Case, engine: Engine, device: torch.device, peak: Peak | None) -> Row:
+    memory.require(case.nbytes, device)
+    generator = torch.Generator(device).manual_seed(0)
+    with torch.set_grad_enabled(case.measure == "backward"), engine.setting():
+        inputs = case.draw(generator)
+        # No two engines drop the same probabilities, so the check runs without dropout.
+        prepared = engine.prepare(replace(case, dropout=0.0), inputs)
+        _check(case, inputs, prepared, generator)
+        if case.dropout:
+            prepared = engine.prepare(case, inputs)
+        call = prepared.backward(generator).call if case.measure == "backward" else prepared.forward
+        call()  # compiles what is left to compile
+        nbytes = memory.peak(call, device)
+        if case.measure == "host":
+            seconds = timing.host(call, device)
+        elif _suits_a_graph(case, prepared, device):
+            more = timing.copies_to_overflow_cache(case.nbytes, device) - 1
+            calls = [call, *(engine.prepare(case, case.draw(generator)).forward for _ in range(more))]
+            seconds = timing.rotating(calls, device)
+        else:
+            seconds = timing.eager(call, device)
+    row = {"backend": prepared.backend, "seconds": seconds, "microseconds": seconds * 1e6}
+    return row | {"peak_megabytes": nbytes / 1e6} | ({} if case.measure == "host" else _rates(case, seconds, peak))
 
 
-def _spread(count: int, most: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
+def _check(case: Case, inputs: Inputs, prepared: Prepared, generator: torch.Generator) -> None:
+    if case.measure != "backward":
+        return checks.output(case, inputs, prepared.pack(prepared.forward()))
+    out, d_out, call = prepared.backward(generator)
+    checks.output(case, inputs, prepared.pack(out))
+    checks.gradients(case, inputs, prepared.pack(d_out), [prepared.pack(gradient) for gradient in call()])
+
+
+def _suits_a_graph(case: Case, prepared: Prepared, device: torch.device) -> bool:
+    """Ragged and decode calls are served from graphs, and some are so short that timing each would add to it."""
+    waits = prepared.backend == "torch" and device.type == "cuda"  # that backend reads the offsets on the host
+    return case.measure == "forward" and case.layout != "dense" and not (case.dropout or waits)
+
+
+def _rates(case: Case, seconds: float, peak: Peak | None) -> Row:
+    rates = {"tflops": case.flops / seconds / 1e12, "terabytes_per_second": case.nbytes / seconds / 1e12}
+    if peak is None:
+        return rates
+    floor = peak.floor(case.flops, case.nbytes)
+    return rates | {"floor_microseconds": floor * 1e6, "percent_of_floor": 100 * floor / seconds}

@@ -1,8 +1,8 @@
-"""The shapes that attention is timed on."""
+"""One thing to time: its shape, its options, and the work that it needs."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from fuselane.engine import arguments
 from fuselane.errors import ArgumentError
 
 LAYOUTS = ("dense", "ragged", "decode")
-_MOST_SEQUENCES = 1 << 20
+MEASURES = ("forward", "backward", "host")
+MOST_SEQUENCES = 1 << 20
 
 
 class Inputs(NamedTuple):
@@ -21,6 +22,7 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
+    bias: Tensor | None  # [1, heads, length, length]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,15 @@ class Case:
     causal: bool = True
     window: int | None = None  # the keys that a query sees, its own included
     page_size: int = 16
+    bias: bool = False  # one for the whole batch. It takes no gradient.
+    dropout: float = 0.0
+    measure: str = "forward"
+    dtype: torch.dtype = torch.bfloat16
 
     def __post_init__(self) -> None:
-        if self.layout not in LAYOUTS:
-            raise ArgumentError(f"layout is {self.layout!r}; use one of {', '.join(LAYOUTS)}")
+        for name, choices in ("layout", LAYOUTS), ("measure", MEASURES):
+            if getattr(self, name) not in choices:
+                raise ArgumentError(f"{name} is {getattr(self, name)!r}; use one of {', '.join(choices)}")
         for name in ("heads", "kv_heads", "dim", "page_size", *["window"] * (self.window is not None)):
             arguments.whole(name, getattr(self, name))
         if self.heads % self.kv_heads:
@@ -46,6 +53,12 @@ class Case:
             raise ArgumentError("the dense layout needs equal lengths; use ragged or decode")
         if self.window is not None and not self.causal:
             raise ArgumentError(f"a window needs causal attention, and {self.name} is not causal")
+        if self.bias and self.layout != "dense":
+            raise ArgumentError(f"a bias needs the dense layout, and {self.name} is {self.layout}")
+        if not 0 <= self.dropout < 1:
+            raise ArgumentError(f"dropout is {self.dropout}; use a number from 0 to below 1")
+        if self.layout == "decode" and self.measure == "backward":
+            raise ArgumentError(f"decode has no backward pass; leave out {self.name}")
 
     @property
     def uniform(self) -> bool:
@@ -56,23 +69,42 @@ class Case:
         return (1,) * len(self.lengths) if self.layout == "decode" else self.lengths
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def traits(self) -> set[str]:
+        """Names for what an engine must support to run this."""
+        optional = {"window": self.window, "bias": self.bias, "dropout": self.dropout, "uneven": not self.uniform}
+        optional["uneven decode"] = self.layout == "decode" and not self.uniform
+        return {self.measure, self.dtype_name, *(name for name, present in optional.items() if present)}
+
+    @property
     def flops(self) -> float:
+        """The forward pass has two products of the scores' size, and the backward pass five."""
+        return (10 if self.measure == "backward" else 4) * self.dim * self._scores
+
+    @property
+    def nbytes(self) -> int:
+        """What must be read or written. The backward pass has a gradient beside each of q, k, v and the output."""
+        keys = sum(min(n, self.window or n) if self.layout == "decode" else n for n in self.lengths)
+        elements = 2 * self.dim * (sum(self.query_lengths) * self.heads + keys * self.kv_heads)
+        bias = int(self._scores / len(self.lengths)) if self.bias else 0
+        return ((2 if self.measure == "backward" else 1) * elements + bias) * self.dtype.itemsize
+
+    @property
+    def _scores(self) -> float:
         """By the usual convention, a causal mask halves the square."""
         reaches = [(n, min(n, self.window or n)) for n in self.lengths]
         if self.layout == "decode":
-            return 4 * self.heads * self.dim * sum(reach for _, reach in reaches)
-        return 4 * self.heads * self.dim * sum(reach * (n - self.causal * reach / 2) for n, reach in reaches)
+            return self.heads * sum(reach for _, reach in reaches)
+        return self.heads * sum(reach * (n - self.causal * reach / 2) for n, reach in reaches)
 
-    @property
-    def elements(self) -> int:
-        """Those that must be read or written."""
-        keys = sum(min(n, self.window or n) if self.layout == "decode" else n for n in self.lengths)
-        return 2 * self.dim * (sum(self.query_lengths) * self.heads + keys * self.kv_heads)
-
-    def draw(self, dtype: torch.dtype, generator: torch.Generator) -> Inputs:
+    def draw(self, generator: torch.Generator) -> Inputs:
+        randn = partial(torch.randn, dtype=self.dtype, device=generator.device, generator=generator)
         shapes = [(sum(self.query_lengths), self.heads)] + [(sum(self.lengths), self.kv_heads)] * 2
-        options: dict[str, Any] = {"dtype": dtype, "device": generator.device, "generator": generator}
-        return Inputs(*(torch.randn(*shape, self.dim, **options) for shape in shapes))
+        q, k, v = (randn((*shape, self.dim), requires_grad=self.measure == "backward") for shape in shapes)
+        return Inputs(q, k, v, randn((1, self.heads, self.lengths[0], self.lengths[0])) if self.bias else None)
 
     def changed(self, **changes: Any) -> "Case":
         """Its name lists the changes."""
@@ -81,54 +113,14 @@ class Case:
         return replace(self, name=" ".join([self.name, *(f"{k}={v}" for k, v in changes.items())]), **changes)
 
 
-def parse(lengths: str) -> Case:
+def parse(lengths: str, dtype: torch.dtype) -> Case:
     """From a list such as "2x8192" or "8192,255x32". It is dense if the lengths are equal, else ragged."""
     parsed: list[int] = []
     for part in lengths.split(","):
         match = re.fullmatch(r"(?:([1-9]\d{0,8})x)?([1-9]\d{0,8})", part.strip())
-        if not match or len(parsed) + int(match[1] or 1) > _MOST_SEQUENCES:
+        if not match or len(parsed) + int(match[1] or 1) > MOST_SEQUENCES:
             raise ArgumentError(
-                f"lengths is {lengths!r}; use a list such as 2x8192 or 8192,255x32, of {_MOST_SEQUENCES:,} at most"
+                f"lengths is {lengths!r}; use a list such as 2x8192 or 8192,255x32, of {MOST_SEQUENCES:,} at most"
             )
         parsed += [int(match[2])] * int(match[1] or 1)
-    return Case(lengths, "dense" if len(set(parsed)) == 1 else "ragged", tuple(parsed))
-
-
-def _dense(batch: int, length: int, heads: int = 32, kv_heads: int = 8, dim: int = 128, causal: bool = True) -> Case:
-    name = f"dense-{batch}x{length}-d{dim}" + "-causal" * causal
-    return Case(name, "dense", (length,) * batch, heads, kv_heads, dim, causal)
-
-
-def _ragged(name: str, lengths: Iterable[int], **options: Any) -> Case:
-    return Case(f"ragged-{name}", "ragged", tuple(lengths), **options)
-
-
-def _decode(batch: int, length: int) -> Case:
-    return Case(f"decode-{batch}x{length}", "decode", (length,) * batch)
-
-
-_FOR_GPUS = [
-    *(_dense(*size) for size in [(64, 256), (32, 512), (1, 2048), (8, 2048), (2, 8192)]),
-    _dense(8, 2048, 16, 16, causal=False),
-    _dense(2, 8192, 16, 16, causal=False),
-    _dense(32, 512, 32, 32, 64, causal=False),
-    _dense(2, 8192, 32, 32, 64),
-    _dense(2, 8192, 8, 8, 256),
-    _ragged("mixed", (32 + 389 * i % 993 for i in range(64))),
-    _ragged("skewed", [8192] + [32] * 255),
-    _ragged("encoder", (8 + 37 * i % 121 for i in range(512)), heads=12, kv_heads=12, dim=64, causal=False),
-    _ragged("window", [16384], window=512),
-    *(_decode(*size) for size in [(1, 1024), (1, 8192), (16, 2048), (64, 4096), (256, 256)]),
-    Case("decode-skewed", "decode", (32768,) + (512,) * 63),
-]
-_FOR_CPUS = [
-    _dense(4, 128, 8, 2, 64),
-    _dense(1, 1024, 8, 2, 64),
-    _ragged("short", (8 + 37 * i % 121 for i in range(16)), heads=8, kv_heads=2, dim=64),
-    _decode(1, 1024),
-    _decode(8, 256),
-]
-
-
-def built_in(device: torch.device) -> dict[str, Case]:
-    return {case.name: case for case in (_FOR_CPUS if device.type == "cpu" else _FOR_GPUS)}
+    return Case(lengths, "dense" if len(set(parsed)) == 1 else "ragged", tuple(parsed), dtype=dtype)

@@ -1,0 +1,83 @@
+"""A benchmark's rows, on their way to the terminal and to files."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import typer
+
+from fuselane.cli.console import report
+from fuselane.errors import ArgumentError
+
+Rows = Sequence[dict[str, Any]]
+
+
+class File(NamedTuple):
+    path: Path
+    render: Callable[[Rows], str | bytes]
+    slow: bool = False  # too slow to render after each row
+
+    def write(self, rows: Rows) -> None:
+        content = self.render(rows)
+        self.path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def row_files(json: Path | None, csv: Path | None) -> list[File]:
+    from fuselane.bench.report import as_csv, as_json
+
+    return [File(path, render) for path, render in [(json, as_json), (csv, as_csv)] if path is not None]
+
+
+def show(
+    results: Iterable[dict[str, Any]], figures: Mapping[str, str], files: Sequence[File], source: Path | None = None
+) -> None:
+    """Each row is reported and saved as it comes, so none is lost if the run dies. Exits with 1 if one of ours failed.
+
+    No file may replace `source`, which the command has read.
+    """
+    from fuselane.bench.report import figure
+    from fuselane.bench.rows import is_ours
+
+    _check_writable([file.path for file in files], source)
+    rows: list[dict[str, Any]] = []
+    try:
+        for row in results:
+            rows.append(row)
+            outcome = row["error"] if "error" in row else f"{figure(row['seconds'] * 1e6)} us"
+            report("failed" if "error" in row else "timed", f"{row['case']}, {row['engine']}: {outcome}")
+            for file in files:
+                if not file.slow:
+                    file.write(rows)
+    finally:
+        if rows:
+            _print(rows, figures)
+            for file in files:
+                if file.slow:
+                    file.write(rows)
+    if any("error" in row and is_ours(row) for row in rows):
+        raise typer.Exit(1)
+
+
+def _check_writable(paths: Sequence[Path], source: Path | None) -> None:
+    """This fails before the work, and keeps what is in each file until a row replaces it."""
+    taken = [] if source is None else [os.path.expanduser(source)]
+    for path in paths:
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise ArgumentError(f"cannot write {str(path)!r}: {error.strerror}") from None
+        if any(map(path.samefile, taken)):
+            raise ArgumentError(f"{str(path)!r} is given twice, and one use would overwrite the other; rename one")
+        taken.append(str(path))
+
+
+def _print(rows: Rows, figures: Mapping[str, str]) -> None:
+    from rich.console import Console
+
+    from fuselane.bench.report import as_table, comparisons
+
+    Console(width=None if sys.stdout.isatty() else 160).print(as_table(rows, figures))
+    names = "device", "threads", "fuselane", "torch", "triton", "cudnn", "rocm"
+    print(*comparisons(rows), ", ".join(f"{name} {rows[0][name]}" for name in names if rows[0][name]), sep="\n")
