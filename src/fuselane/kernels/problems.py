@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+UNBOUNDED = 1 << 30  # as a window; also the limit on lengths, so that a position plus a window fits int32
 ATTENTION_TENSORS = 12  # the leading fields of `Attention`
 # Dropout's hash. The mixers are those of Chris Wellons's lowbias32, and the steps are large odd numbers.
 MIXERS, QUERY_STEP, KEY_STEP = (0x7FEB352D, 0x846CA68B), 0x85EBCA6B, 0x9E3779B9
@@ -80,6 +81,19 @@ class Attention(NamedTuple):
         return self.q.shape[2] // self.k.shape[2]
 
     @property
+    def widest(self) -> int:
+        """The larger of the two head sizes."""
+        return max(self.q.shape[3], self.v.shape[3])
+
+    @property
+    def page(self) -> int | None:
+        """The page size to compile for. Caches of one page a sequence share a kernel, whatever their length."""
+        if self.page_table is None:
+            return None
+        size = self.k.shape[1]
+        return UNBOUNDED if self.page_table.shape[1] == 1 and size not in (16, 32, 64) else size
+
+    @property
     def decoding(self) -> bool:
         """Whether all of a sequence's queries to one KV head fit the smallest tile, so that memory is the limit."""
         return self.cu_seqlens_q is None and self.q.shape[1] * self.group <= 16
@@ -90,7 +104,7 @@ class Attention(NamedTuple):
         if not self.scale > 0:
             reasons.append(f"it takes a positive scale, not {self.scale}")
         keys = self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
-        if max(self.q.shape[1] * self.group, keys, self.left or 0, self.right or 0) >= 1 << 30:
+        if max(self.q.shape[1] * self.group, keys, self.left or 0, self.right or 0) >= UNBOUNDED:
             reasons.append("it takes lengths and windows under 2^30")
         return reasons
 

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -109,7 +110,10 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
     if gpu_of(device).overlaps_launches:
         options["launch_pdl"] = True
     if _absent:
-        _absent.compiled.append(kernel.warmup(*args, grid=(programs,), **options))
+        compiled = kernel.warmup(*args, grid=(programs,), **options)
+        if compiled.metadata.shared > _absent.gpu.shared_bytes:  # as a launch would find
+            raise OutOfResources(compiled.metadata.shared, _absent.gpu.shared_bytes, "shared memory")
+        _absent.compiled.append(compiled)
         return
     with _on(device):
         compiled = kernel[programs,](*args, **options)
@@ -137,6 +141,12 @@ def noting_launches() -> Iterator[list[tuple[Any, int, tuple]]]:
         yield launches
     finally:
         _noted.reset(token)
+
+
+@triton.constexpr_function
+def on_nvidia() -> bool:
+    """Whether the kernel being compiled may use PTX."""
+    return not INTERPRETED and tl.target_info.is_cuda()
 
 
 @triton.constexpr_function

@@ -28,11 +28,11 @@ def stages_for(source: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_desc
 
 
 @gluon.jit
-def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
+def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Channel:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(full.index(stage), count=WRITERS)
         mbarrier.init(empty.index(stage), count=READERS)
     fence_async_shared()
     return Channel(full, empty)
@@ -57,6 +57,13 @@ def send(channel: Channel, stage: gl.tensor, BYTES: gl.constexpr) -> gl.shared_m
     """The stage is full once BYTES have been copied under the barrier that this returns."""
     mbarrier.expect(channel.full.index(stage), BYTES)
     return channel.full.index(stage)
+
+
+@gluon.jit
+def meet(channel: Channel, turn: gl.tensor) -> None:
+    """Count a writer in, whose plain stores to the turn's stage wgmma may then read."""
+    fence_async_shared()
+    mbarrier.arrive(channel.full.index(_place(channel, turn)[0]))
 
 
 @gluon.jit

@@ -5,13 +5,12 @@ the kernel before it, and where the caller allows it has its first keys in hand 
 """
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fuselane.kernels.hopper.flash import attend, mma_layout, open_stream, send_blocks
 from fuselane.kernels.hopper.rows import Rows, describe_rows
-from fuselane.kernels.parts.softmax import LOG2_E
+from fuselane.kernels.parts.options import Options, options_of
 from fuselane.kernels.parts.splits import (
     MOST_SEQUENCES,
     finish_segment,
@@ -20,9 +19,9 @@ from fuselane.kernels.parts.splits import (
     start_walk,
     take_segment,
 )
-from fuselane.kernels.parts.tensors import Strided, load_queries
+from fuselane.kernels.parts.tensors import Strided, load_queries, padded, strided
 from fuselane.kernels.parts.tiles import Extent, cut
-from fuselane.kernels.parts.visibility import UNBOUNDED, key_blocks, window_of
+from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
@@ -33,28 +32,27 @@ _MERGE = gl.constexpr(4)  # a merge takes about as long as this many blocks
 
 
 def refusals(problem: Attention) -> list[str]:
-    if problem.q.shape[3] > 128 or not splittable(problem):
+    if problem.widest > 128 or not splittable(problem):
         return [f"it decodes up to {MOST_SEQUENCES.value} sequences with heads up to 128, and not deterministically"]
     return []
 
 
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, table = problem.q, problem.k, problem.page_table
-    padded_dim = max(triton.next_power_of_2(q.shape[3]), 64)
+    padded_dim = padded(problem.widest, 64)
     keys, programs = 8192 // padded_dim, gpu_of(q.device).processors
-    page = None if table is None else k.shape[1]
-    box_keys = min(page or keys, keys)
+    box_keys = min(problem.page or keys, keys)
     results = problem.new_results()
     launch(
         _decode,
         programs,
         q.device,
-        *(Strided(q, *q.stride()), *describe_rows(k, box_keys, 1), *describe_rows(problem.v, box_keys, 1)),
+        *(strided(q), *describe_rows(k, box_keys, 1), *describe_rows(problem.v, box_keys, 1)),
         *(results, table, problem.kv_lens, segment_scratch(problem, programs, padded_dim)),
         *cut(problem, 64, problem.group).extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
-        *(problem.left, UNBOUNDED if problem.right is None else problem.right, problem.scale * LOG2_E),
-        *(problem.group, q.shape[3], padded_dim, page, problem.settled, keys, _STAGES),
+        *(problem.left, reach(problem.right), options_of(problem)),
+        *(problem.group, problem.v.shape[3], padded_dim, problem.page, problem.settled, keys, _STAGES),
         num_warps=4,
         maxnreg=128,
     )
@@ -92,12 +90,12 @@ def _consume(
     q: Strided,
     results: gl.tuple,
     scratch: gl.tuple,
-    scale: gl.tensor,
+    options: Options,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
     GROUP: gl.constexpr,
-    DIM: gl.constexpr,
+    VALUE_DIM: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = streams[0].tiles.shape[1]
     PADDED_DIM: gl.constexpr = streams[0].tiles.shape[2]
@@ -111,15 +109,16 @@ def _consume(
         blocks = segment.first_block, segment.blocks, clear_start, clear_end
         await_inputs()
         row, column = gl.arange(0, 64, gl.SliceLayout(1, operand)), gl.arange(0, PADDED_DIM, gl.SliceLayout(0, operand))
-        queries = load_queries(q, tile, tile.sequence, row, column, GROUP, DIM)
-        result = attend(queries, streams, turn, (window, 0, scale), blocks, 1, GROUP, bounds[0] is not None)
+        queries = load_queries(q, tile, tile.sequence, row, column, GROUP)
+        sight = tile, window, 0, segment.index == 0
+        result = attend(queries, streams, turn, sight, options, blocks, 1, GROUP, bounds[0] is not None)
         indices = (
             gl.arange(0, 64, gl.SliceLayout(1, mma_layout(PADDED_DIM))),
             gl.arange(0, PADDED_DIM, gl.SliceLayout(0, mma_layout(PADDED_DIM))),
             gl.arange(0, 512, gl.SliceLayout(1, merging)),
             gl.arange(0, 16, gl.SliceLayout(0, merging)),
         )
-        finish_segment(result, results, scratch, (extent, tile, segment), indices, GROUP, DIM)
+        finish_segment(result, results, scratch, (extent, tile, segment), indices, VALUE_DIM, GROUP)
         turn += segment.blocks
     await_inputs()  # even with no work: the next kernel waits for this one alone
 
@@ -144,9 +143,9 @@ def _decode(
     table_stride: gl.tensor,
     left: gl.tensor,
     right: gl.tensor,
-    scale: gl.tensor,
+    opts: Options,
     GROUP: gl.constexpr,
-    DIM: gl.constexpr,
+    VALUE_DIM: gl.constexpr,
     PADDED_DIM: gl.constexpr,
     PAGE: gl.constexpr,
     SETTLED: gl.constexpr,
@@ -162,7 +161,7 @@ def _decode(
         await_inputs()
     gl.warp_specialize(
         [
-            (_consume, (streams, q, results, scratch, scale, extent, kv_lens, (left, right), GROUP, DIM)),
+            (_consume, (streams, q, results, scratch, opts, extent, kv_lens, (left, right), GROUP, VALUE_DIM)),
             (_produce, (streams, sources, paging, extent, kv_lens, (left, right), PAGE, SETTLED)),
         ],
         [1],

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from torch import Tensor
+from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -15,6 +18,17 @@ if TRITON >= (3, 8):
 else:
     barrier = gl.barrier if TRITON >= (3, 7) else gl.thread_barrier
     async_load, async_store = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+if TRITON >= (3, 8):
+    async_add = tma.async_atomic_add
+else:
+
+    @builtin
+    def async_add(target: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+        """The compiler has had this operation since before Gluon gave it a name."""
+        corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, corner, source.handle)
+
+
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON >= (3, 9) else "_reinterpret")
 
 

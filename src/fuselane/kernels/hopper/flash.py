@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send
 from fuselane.kernels.hopper.rows import Rows, corner, load_rows
+from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score, softmax_scale
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
 from fuselane.kernels.parts.tiles import Tile, clamp
 from fuselane.kernels.parts.visibility import hide
@@ -93,6 +94,7 @@ def attend(
     streams: gl.tuple,
     turn: gl.tensor,
     sight: gl.tuple,
+    options: Options,
     blocks: gl.tuple,
     STEP: gl.constexpr,
     PACK: gl.constexpr,
@@ -101,10 +103,11 @@ def attend(
 ) -> tuple:
     """The output [64, dim] and log-sum-exp for `q`, which is in shared memory or in registers.
 
+    `sight` is the tile, its window, the first of these rows in it, and whether the blocks are its first part.
     `storing` is a channel and a turn: the turn before it is still being copied out, and is released on the way.
     """
     k, v = streams
-    window, first_row, scale = sight
+    tile, window, first_row, first_part = sight
     block, count, clear_start, clear_end = blocks
     KEYS: gl.constexpr = k.tiles.shape[1]
     DIM: gl.constexpr = k.tiles.shape[2]
@@ -116,12 +119,15 @@ def attend(
     pending = _start_scores(q, k, turn, unused)
     query = first_row // PACK + gl.arange(0, 64, by_row) // PACK
     column = gl.arange(0, KEYS, gl.SliceLayout(0, mma_layout(KEYS)))
-    scores = warpgroup_mma_wait(0, (pending,))
+    head = tile.pack if PACK == 1 else tile.pack * PACK + gl.arange(0, 64, by_row)[:, None] % PACK
+    pairs, scale = Pairs(tile, head, query[:, None], block * KEYS + column[None, :]), softmax_scale(options)
+    products = warpgroup_mma_wait(0, (pending,))
     release(k.channel, turn)
+    scores, _ = score(products, options, pairs, q.dtype)
     scores = hide(scores, window, query, block * KEYS, column, SLIDES)
     total = gl.zeros([64], gl.float32, by_row)
     weights, decay, peak, total = absorb(scores, total + NO_PEAK, total, scale)
-    p = gl.convert_layout(weights.to(q.dtype), operand)
+    p = gl.convert_layout(drop(weights, options, pairs).to(q.dtype), operand)
     sums = gl.zeros([64, DIM], gl.float32, mma_layout(DIM))
     if storing is not None:
         tma.store_wait(0)
@@ -133,14 +139,16 @@ def attend(
         next_scores = _start_scores(q, k, turn + 1, unused)
         sums *= gl.convert_layout(decay, by_sum_row)[:, None]
         next_sums = warpgroup_mma(p, v.tiles.index(receive(v.channel, turn)), sums, is_async=True)
-        scores = warpgroup_mma_wait(1, (next_scores,))
+        products = warpgroup_mma_wait(1, (next_scores,))
         release(k.channel, turn + 1)
+        pairs = Pairs(tile, head, query[:, None], block * KEYS + column[None, :])
+        scores, _ = score(products, options, pairs, q.dtype)
         if block >= clear_end or (SLIDES and block < clear_start):
             scores = hide(scores, window, query, block * KEYS, column, SLIDES)
         weights, decay, peak, total = absorb(scores, peak, total, scale)
         sums, p = warpgroup_mma_wait(0, (next_sums, p))  # naming p keeps its registers intact until now
         release(v.channel, turn)
-        p = gl.convert_layout(weights.to(q.dtype), operand)
+        p = gl.convert_layout(drop(weights, options, pairs).to(q.dtype), operand)
         turn += 1
 
     sums *= gl.convert_layout(decay, by_sum_row)[:, None]
@@ -148,4 +156,6 @@ def attend(
     factor = gl.convert_layout(normalizer(total), by_sum_row)
     sums, p = warpgroup_mma_wait(0, (last_sums, p))
     release(v.channel, turn)
-    return sums * factor[:, None], gl.convert_layout(log_sum_exp(peak, total), by_sum_row)
+    lse = gl.convert_layout(log_sum_exp(peak, total, scale), by_sum_row)
+    head = tile.pack * PACK + gl.arange(0, 64, by_sum_row) % PACK
+    return conclude(sums * factor[:, None], lse, options, head, first_part)

@@ -12,9 +12,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fuselane.kernels.hopper.dialect import async_load, async_store, copyable, describe, reinterpret
+from fuselane.kernels.hopper.dialect import async_add, async_load, async_store, copyable, describe, reinterpret
 
-_COLUMNS = gl.constexpr(64)  # a box is one swizzle pattern wide, so that boxes of few rows stack into a tile
+_BOX_BYTES = 128  # a box is one swizzle pattern wide, so that boxes of few rows stack into a tile
 _EDGE = gl.constexpr(1 << 30)
 
 
@@ -34,7 +34,7 @@ def describe_rows(x: Tensor, rows: int, heads: int) -> tuple[TensorDescriptor, i
     """The fields of `Rows`, for boxes of `rows` by `heads`."""
     batch, row, head, _ = x.stride()
     shape, strides = [_EDGE.value + 1, _EDGE.value, _EDGE.value, *x.shape[2:]], [(1 << 34) - row, row, row, head, 1]
-    return describe(x, [1, 1, rows, heads, _COLUMNS.value], shape, strides), batch // row if len(x) > 1 else 0
+    return describe(x, [1, 1, rows, heads, _BOX_BYTES // x.itemsize], shape, strides), batch // row if len(x) > 1 else 0
 
 
 @gluon.jit
@@ -45,7 +45,7 @@ def corner(x: Rows, batch: gl.tensor, start: gl.tensor, count: gl.tensor, row: g
 
 @gluon.jit
 def _as_boxes(tile: gl.shared_memory_descriptor, x: Rows) -> gl.shared_memory_descriptor:
-    """A tile [rows, dim] as the boxes that make it up: down its first 64 columns, then down the next."""
+    """A tile [rows, dim] as the boxes that make it up: down its first columns, then down the next."""
     BOX: gl.constexpr = x.boxes.block_type
     return reinterpret(tile, tile.dtype, [tile.numel // BOX.numel] + BOX.shape, x.boxes.layout)
 
@@ -55,14 +55,21 @@ def load_rows(
     x: Rows, corners: gl.tuple, landed: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
 ) -> None:
     """Fill `tile` from the top down, with a box's worth of rows from each corner."""
+    COLUMNS: gl.constexpr = x.boxes.block_type.shape[4]
     boxes = _as_boxes(tile, x)
     for part in gl.static_range(len(corners)):
-        for i in gl.static_range(tile.shape[1] // _COLUMNS):
-            async_load(x.boxes, corners[part] + (i * _COLUMNS,), landed, boxes.index(i * len(corners) + part))
+        for i in gl.static_range(tile.shape[1] // COLUMNS):
+            async_load(x.boxes, corners[part] + (i * COLUMNS,), landed, boxes.index(i * len(corners) + part))
 
 
 @gluon.jit
-def store_rows(x: Rows, at: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
+def store_rows(
+    x: Rows, at: gl.tuple, tile: gl.shared_memory_descriptor, ADD: gl.constexpr = False, first_column: gl.tensor = 0
+) -> None:
+    COLUMNS: gl.constexpr = x.boxes.block_type.shape[4]
     boxes = _as_boxes(tile, x)
-    for i in gl.static_range(tile.shape[1] // _COLUMNS):
-        async_store(x.boxes, at + (i * _COLUMNS,), boxes.index(i))
+    for i in gl.static_range(tile.shape[1] // COLUMNS):
+        if ADD:
+            async_add(x.boxes, at + (first_column + i * COLUMNS,), boxes.index(i))
+        else:
+            async_store(x.boxes, at + (first_column + i * COLUMNS,), boxes.index(i))

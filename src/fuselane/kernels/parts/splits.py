@@ -109,8 +109,8 @@ def finish_segment(
     scratch: tl.tuple,
     where: tl.tuple,
     indices: tl.tuple,
+    dim: tl.tensor,
     GROUP: tl.constexpr,
-    DIM: tl.constexpr,
 ) -> None:
     """Deliver a segment's output [rows, padded dim] and log-sum-exp [rows], merging if its tile has others.
 
@@ -119,7 +119,7 @@ def finish_segment(
     extent, tile, segment = where
     row, column, element, part = indices
     if segment.parts == 1:
-        store_result(result, results, extent, tile, tile.sequence, row, column, GROUP, DIM)
+        store_result(result, results, locate(extent, tile, tile.sequence, row, GROUP), column, dim)
     else:
         PADDED_DIM: tl.constexpr = column.shape[0]
         rows = tile.queries * GROUP
@@ -132,7 +132,7 @@ def finish_segment(
                 at = first // element.shape[0] * element.shape[0] + element
                 out, lse = _merge(partials, lses, at, part, rows, segment.parts, PADDED_DIM)
                 in_out, in_lse, real = locate(extent, tile, tile.sequence, at // PADDED_DIM, GROUP)
-                tl.store(results[0] + in_out * DIM + element % PADDED_DIM, out, real & (element % PADDED_DIM < DIM))
+                tl.store(results[0] + in_out * dim + element % PADDED_DIM, out, real & (element % PADDED_DIM < dim))
                 if results[1] is not None:
                     tl.store(results[1] + in_lse, lse, real & (element % PADDED_DIM == 0))
 
@@ -156,6 +156,6 @@ def _merge(
         # Other processors wrote these, so they are read past L1.
         scores = tl.load(lses + first_row + (element // DIM)[:, None], present, float("-inf"), cache_modifier=".cg")
         values = tl.load(partials + first_row * DIM + element[:, None], present, 0, cache_modifier=".cg")
-        weights, decay, peak, total = absorb(scores, peak, total, 1.4426950408889634)
+        weights, decay, peak, total = absorb(scores, peak, total, None)
         out = out * decay + tl.sum(weights * values, 1)
-    return out * normalizer(total), log_sum_exp(peak, total)
+    return out * normalizer(total), log_sum_exp(peak, total, None)

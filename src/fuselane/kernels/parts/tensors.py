@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -9,28 +10,62 @@ from fuselane.kernels.parts.tiles import Extent, Tile
 
 
 class Strided(NamedTuple):
-    """A tensor [batch or page, row, head, dim]."""
+    """A tensor [batch or page, row, head, column].
+
+    All but the column's stride count bytes. Triton compiles apart for multiples of 16, so it then widens loads just
+    when the hardware can, and the sizes that pad to one power of two share a kernel.
+    """
 
     base: tl.tensor
     batch: tl.tensor
     row: tl.tensor
     head: tl.tensor
-    dim: tl.tensor
+    column: tl.tensor
+    width: tl.tensor
+
+
+def strided(x: torch.Tensor) -> Strided:
+    """An axis of size 1 repeats."""
+    batch, row, head, column = (step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True))
+    return Strided(x, batch * x.itemsize, row * x.itemsize, head * x.itemsize, column, x.shape[3] * x.itemsize)
+
+
+def padded(size: int, least: int = 16) -> int:
+    return max(1 << (size - 1).bit_length(), least)
 
 
 @triton.jit
-def point(x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Pointers [rows, columns]."""
-    offset = batch.to(tl.int64) * x.batch + row.to(tl.int64) * x.row + head.to(tl.int64) * x.head
-    return x.base + offset[:, None] + column[None, :].to(tl.int64) * x.dim
+def elements(x: Strided, count: tl.tensor) -> tl.tensor:
+    """From a count of bytes."""
+    return count // ((x.base.dtype.element_ty.primitive_bitwidth + 7) // 8)
+
+
+@triton.jit
+def offset(x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    within = head.to(tl.int64) * elements(x, x.head) + row.to(tl.int64) * elements(x, x.row)
+    return batch.to(tl.int64) * elements(x, x.batch) + within
+
+
+@triton.jit
+def read_rows(x: Strided, offsets: tl.tensor, present: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """[rows, columns]. Padding reads as zero, since what lies there may be NaN, and 0 * NaN is NaN."""
+    pointers = x.base + offsets[:, None] + column[None, :].to(tl.int64) * x.column
+    return tl.load(pointers, present[:, None] & (column < elements(x, x.width))[None, :], 0)
+
+
+@triton.jit
+def read_block(x: Strided, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Up to `count` rows of one head, from the offset `first`."""
+    row = tl.arange(0, ROWS)
+    return read_rows(x, first + row.to(tl.int64) * elements(x, x.row), row < count, tl.arange(0, WIDTH))
 
 
 @triton.jit
 def load_queries(
-    q: Strided, tile: Tile, batch: tl.tensor, row: tl.tensor, column: tl.tensor, PACK: tl.constexpr, DIM: tl.constexpr
+    q: Strided, tile: Tile, batch: tl.tensor, row: tl.tensor, column: tl.tensor, PACK: tl.constexpr
 ) -> tl.tensor:
-    pointers = point(q, batch, tile.q_start + row // PACK, tile.pack * PACK + row % PACK, column)
-    return tl.load(pointers, (row // PACK < tile.queries)[:, None] & (column < DIM)[None, :], 0)
+    offsets = offset(q, batch, tile.q_start + row // PACK, tile.pack * PACK + row % PACK)
+    return read_rows(q, offsets, row // PACK < tile.queries, column)
 
 
 @triton.jit
@@ -43,19 +78,14 @@ def locate(extent: Extent, tile: Tile, batch: tl.tensor, row: tl.tensor, PACK: t
 
 
 @triton.jit
-def store_result(
-    result: tl.tuple,
-    results: tl.tuple,
-    extent: Extent,
-    tile: Tile,
-    batch: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    PACK: tl.constexpr,
-    DIM: tl.constexpr,
-) -> None:
+def write_rows(x: tl.tensor, rows: tl.tensor, place: tl.tuple, column: tl.tensor, dim: tl.tensor) -> None:
+    """Put rows in a contiguous tensor, at a `place` from `locate`."""
+    tl.store(x + place[0][:, None] * dim + column[None, :], rows, place[2][:, None] & (column < dim)[None, :])
+
+
+@triton.jit
+def store_result(result: tl.tuple, results: tl.tuple, place: tl.tuple, column: tl.tensor, dim: tl.tensor) -> None:
     """Put a tile's output and log-sum-exp in the pair of tensors `results`, the second of which may be None."""
-    in_out, in_lse, real = locate(extent, tile, batch, row, PACK)
-    tl.store(results[0] + in_out[:, None] * DIM + column[None, :], result[0], real[:, None] & (column < DIM)[None, :])
+    write_rows(results[0], result[0], place, column, dim)
     if results[1] is not None:
-        tl.store(results[1] + in_lse, result[1], real)
+        tl.store(results[1] + place[1], result[1], place[2])

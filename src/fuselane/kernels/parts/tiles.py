@@ -45,10 +45,21 @@ class Tiling(NamedTuple):
 
 def cut(problem: Attention, rows: int, pack: int) -> Tiling:
     """Tiles of `rows` rows. A ragged batch gets a plan, made on the device: a row for each block of each sequence."""
+    k = problem.k
+    return _cut(problem, rows, pack, _L2_BYTES // (2 * k.shape[3] * k.itemsize) * (problem.group // pack))
+
+
+def cut_keys(problem: Attention, rows: int) -> Tiling:
+    """Tiles of `rows` keys of one KV head. In these, and in their extent, queries and keys have changed places."""
+    q, k, v, cu_seqlens_q, cu_seqlens_k = problem[:5]
+    cached_queries = _L2_BYTES // (2 * q.shape[3] * q.itemsize * problem.group)
+    return _cut(Attention(k, q, v, cu_seqlens_k, cu_seqlens_q), rows, 1, cached_queries)
+
+
+def _cut(problem: Attention, rows: int, pack: int, cached_keys: int) -> Tiling:
     q, k, table = problem.q, problem.k, problem.page_table
     sequences, q_rows, packs = problem.sequences, q.shape[1], q.shape[2] // pack
     k_rows = k.shape[1] if table is None else k.shape[1] * table.shape[1]
-    cached_keys = _L2_BYTES // (2 * k.shape[3] * k.element_size()) * (problem.group // pack)
     extent = sequences, q_rows, k_rows, packs, cached_keys
     if problem.cu_seqlens_q is None:
         return Tiling(sequences * packs * -(-q_rows * pack // rows), None, extent)
@@ -150,6 +161,20 @@ def find_tile(
         blocks = tl.maximum(tl.cdiv(queries * PACK, ROWS), 1)
         pack, block = _longest_first(index, blocks, extent.packs, extent.cached_keys // tl.maximum(keys, 1))
         return Tile(tl.load(row), tl.load(row + 1), queries, tl.load(row + 3), keys, pack, block)
+
+
+@triton.jit
+def find_keys(index: tl.tensor, extent: Extent, plan: tl.tensor, ROWS: tl.constexpr) -> Tile:
+    """A tile from `cut_keys`. The first block goes first, as most queries see it."""
+    tile = find_tile(index, extent, plan, None, ROWS, 1)
+    block = tl.maximum(tl.cdiv(tile.queries, ROWS), 1) - 1 - tile.block
+    return Tile(tile.sequence, tile.q_start, tile.queries, tile.k_start, tile.keys, tile.pack, block)
+
+
+@triton.jit
+def exchanged(tile: Tile) -> Tile:
+    """With queries and keys back in their places."""
+    return Tile(tile.sequence, tile.k_start, tile.keys, tile.q_start, tile.queries, tile.pack, tile.block)
 
 
 @triton.jit

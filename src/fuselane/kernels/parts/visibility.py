@@ -5,15 +5,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-UNBOUNDED = 1 << 30  # also the limit on lengths, so that a position plus a window fits int32
+from fuselane.kernels.problems import UNBOUNDED
+
+_HIDDEN = tl.constexpr(float("-inf"))
 
 
 class Window(NamedTuple):
-    """Query i sees keys i + behind to i + ahead, among the sequence's `keys`. `behind` may be None."""
+    """Query i sees keys i + behind to i + ahead, among the sequence's `keys`."""
 
     behind: tl.tensor
     ahead: tl.tensor
     keys: tl.tensor
+
+
+def reach(side: int | None) -> int:
+    return UNBOUNDED if side is None else side
 
 
 @triton.jit
@@ -21,6 +27,12 @@ def window_of(queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.te
     """Aligns the last query with the last key."""
     behind = -queries if left is None else keys - queries - left
     return Window(behind, keys - queries + right, keys)
+
+
+@triton.jit
+def mirrored(window: Window, queries: tl.tensor) -> Window:
+    """The same sight with queries and keys exchanged: which queries see a key."""
+    return Window(-window.ahead, -window.behind, queries)
 
 
 @triton.jit
@@ -35,7 +47,13 @@ def key_blocks(window: Window, first_query: tl.tensor, last_query: tl.tensor, BL
 
 @triton.jit
 def hide(
-    scores: tl.tensor, window: Window, query: tl.tensor, first_key: tl.tensor, column: tl.tensor, SLIDES: tl.constexpr
+    scores: tl.tensor,
+    window: Window,
+    query: tl.tensor,
+    first_key: tl.tensor,
+    column: tl.tensor,
+    SLIDES: tl.constexpr,
+    FILL: tl.constexpr = _HIDDEN,
 ) -> tl.tensor:
     """Mask scores [rows, columns].
 
@@ -45,4 +63,4 @@ def hide(
     seen = fixed <= tl.minimum(query + window.ahead, window.keys - 1)[:, None] - origin
     if SLIDES:
         seen &= fixed >= (query + window.behind)[:, None] - origin
-    return tl.where(seen, scores, float("-inf"))
+    return tl.where(seen, scores, FILL)
