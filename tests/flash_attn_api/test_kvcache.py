@@ -1,0 +1,232 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fuselane import FuselaneError
+from fuselane.flash_attn import flash_attn_with_kvcache, kvcache
+from fuselane.flash_attn.cache import Cache
+from tests.flash_attn_api.exact import assert_lse, assert_near, attend, rotate, tables
+
+CAPACITY, STARTS, PADDING = 48, [0, 45, 17], [0, 20, 17]
+TABLE = [[7, 2, 9], [0, 5, 3], [8, 1, 6]]
+LAYOUTS = {
+    "rows": {},
+    "indexed": {"cache_batch_idx": [3, 0, 2]},
+    "paged": {"block_table": TABLE},
+    "indexed pages": {"block_table": TABLE, "cache_batch_idx": [2, 0, 1]},
+}
+
+
+class Step:
+    """Three sequences in a cache whose every unused row is NaN, and what one call should make of it."""
+
+    def __init__(self, randn, ints, layout, starts=STARTS, padding=None, tokens=1):
+        self.starts, self.padding, addresses = starts, padding or [0, 0, 0], LAYOUTS[layout]
+        table, page_size = (TABLE, 16) if "block_table" in addresses else ([[0], [1], [2], [3]], CAPACITY)
+        self.pages, self.page_size = [table[i] for i in addresses.get("cache_batch_idx", range(3))], page_size
+        self.q, self.k, self.v = randn(3, tokens, 4, 64), randn(3, tokens, 2, 64), randn(3, tokens, 2, 64)
+        self.caches = randn(2, 10 if page_size == 16 else 4, page_size, 2, 64).fill_(torch.nan)
+        for i in range(3):
+            self.caches[self.place(i, self.padding[i], starts[i])] = randn(2, starts[i] - self.padding[i], 2, 64)
+        self.arguments = {name: ints(values) for name, values in addresses.items()}
+        self.arguments |= {"cache_seqlens": ints(starts), "cache_leftpad": padding and ints(padding)}
+
+    def place(self, i, start, stop):
+        positions = torch.arange(start, stop)
+        return slice(None), torch.tensor(self.pages[i])[positions // self.page_size], positions % self.page_size
+
+    def run(self, **options):
+        return flash_attn_with_kvcache(self.q, *self.caches, self.k, self.v, **self.arguments | options)
+
+    def check(self, out, before, lse=None, q=None, k=None, **options):
+        q, k, expected = self.q if q is None else q, self.k if k is None else k, before.double()
+        for i, start in enumerate(self.starts):
+            stop = start + k.shape[1]
+            expected[self.place(i, start, stop)] = torch.stack([k[i].double(), self.v[i].double()])
+            exact, exact_lse = attend(q[i], *expected[self.place(i, self.padding[i], stop)], **options)
+            assert_near(out[i], exact)
+            if lse is not None:
+                assert_lse(lse[i], exact_lse)
+        assert_near(self.caches[0].nan_to_num(9), expected[0].nan_to_num(9), roundings=1)
+        assert torch.equal(self.caches[1].nan_to_num(9).double(), expected[1].nan_to_num(9))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("padding", [None, PADDING])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_step_appends_and_attends(randn, ints, layout, padding, tokens):
+    step = Step(randn, ints, layout, padding=padding, tokens=tokens)
+    before = step.caches.clone()
+    step.check(step.run(causal=True), before, causal=True)
+    assert step.arguments["cache_seqlens"].tolist() == STARTS
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_length_serves_every_sequence(randn, ints, layout):
+    step = Step(randn, ints, layout, starts=[45] * 3, tokens=3)
+    before = step.caches.clone()
+    step.check(step.run(cache_seqlens=45), before)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("starts", [STARTS, [9] * 3])
+def test_queries_advance_in_position_only_if_causal(randn, ints, interleaved, causal, starts):
+    step = Step(randn, ints, "rows", starts, tokens=3)
+    before, (cos, sin) = step.caches.clone(), tables(CAPACITY, 24, step.q)
+    options = {} if starts is STARTS else {"cache_seqlens": 9}
+    out = step.run(rotary_cos=cos, rotary_sin=sin, rotary_interleaved=interleaved, causal=causal, **options)
+    q = rotate(step.q, cos, sin, ints(starts)[:, None] + ints([0, 1, 2]) * causal, interleaved)
+    k = rotate(step.k, cos, sin, ints(starts)[:, None] + ints([0, 1, 2]), interleaved)
+    step.check(out, before, q=q, k=k, causal=causal)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_options_apply_with_more_queries_than_new_keys(randn, ints):
+    step = Step(randn, ints, "paged", padding=PADDING, tokens=3)
+    step.k, step.v = step.k[:, :1], step.v[:, :1]
+    before, (cos, sin) = step.caches.clone(), tables(CAPACITY, 32, step.q)
+    options = {"window_size": (5, 0), "softcap": 3.0, "alibi_slopes": torch.rand(4), "softmax_scale": 0.2}
+    out, lse = step.run(rotary_cos=cos, rotary_sin=sin, num_splits=1, return_softmax_lse=True, **options)
+    positions = ints(STARTS)[:, None] + torch.arange(3)
+    q, k = rotate(step.q, cos, sin, positions, True), rotate(step.k, cos, sin, positions[:, :1], True)
+    step.check(out, before, lse, q, k, **options)
+    assert lse[0, 0].isposinf().tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("k_view", "v_view"),
+    [("sliced", "sliced"), ("heads first", "heads first"), ("batch last", "batch last"), ("sliced", "heads first")],
+)
+def test_padded_caches_may_have_any_strides(k_view, v_view):
+    views = {
+        "sliced": lambda: torch.randn(3, 13, 2, 2, 8)[1:, 2:11, 1],
+        "heads first": lambda: torch.randn(2, 2, 9, 8).transpose(1, 2),
+        "batch last": lambda: torch.randn(9, 2, 8, 2).permute(3, 0, 1, 2),
+    }
+    q, k, v = torch.randn(2, 1, 4, 8), views[k_view](), views[v_view]()
+    out = flash_attn_with_kvcache(q, k, v, cache_leftpad=torch.tensor([4, 0]))
+    for i, first in enumerate([4, 0]):
+        assert_near(out[i], attend(q[i], k[i, first:], v[i, first:])[0])
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize(
+    ("layout", "name", "value", "message"),
+    [
+        ("rows", "cache_seqlens", 48, "cache_seqlens is 48; it must be from 0 to 47"),
+        ("rows", "cache_seqlens", -1, "cache_seqlens is -1"),
+        ("rows", "cache_seqlens", [0, 48, 0], r"cache_seqlens\[1\] is 48"),
+        ("rows", "cache_seqlens", [0, 1], "cache_seqlens has shape"),
+        ("rows", "cache_seqlens", None, "cache_seqlens is None"),
+        ("rows", "cache_seqlens", 2.0, "cache_seqlens is a float"),
+        ("rows", "cache_leftpad", [0, -1, 0], r"cache_leftpad\[1\] is -1"),
+        ("rows", "rotary_cos", torch.ones(48, 4), "go together"),
+        ("indexed", "cache_batch_idx", [0, 1, 4], r"cache_batch_idx\[2\] is 4"),
+        ("indexed pages", "cache_batch_idx", [0, 1, 3], "3 rows of block_table"),
+        ("paged", "cache_seqlens", [0, 48, 0], "block_table"),
+        ("paged", "block_table", [[7, -1, -1], [0, 5, 10], [8, 1, -1]], r"block_table\[1, 2\] is 10"),
+    ],
+)
+def test_what_the_host_can_see_is_refused_before_any_write(randn, ints, layout, name, value, message):
+    step = Step(randn, ints, layout)
+    before = step.caches.clone()
+    with pytest.raises(FuselaneError, match=message):
+        step.run(**{name: ints(value) if isinstance(value, list) else value})
+    assert torch.equal(step.caches.nan_to_num(9), before.nan_to_num(9))
+
+
+def test_a_full_block_table_is_a_runtime_error_on_request(randn, ints, monkeypatch):
+    monkeypatch.setenv("FUSELANE_CHECK_INDICES", "1")
+    with pytest.raises(RuntimeError, match="block_table"):
+        Step(randn, ints, "paged").run(cache_seqlens=ints([0, 48, 0]))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.sampled_from(["rows", "indexed", "paged"]), st.integers(1, 4), st.data())
+def test_unchecked_writes_store_just_the_tokens_that_have_a_place(layout, tokens, data):
+    """What a GPU does with wrong values. The cache lies inside a larger buffer."""
+    columns, page_size = (2, 2) if layout == "paged" else (1, 4)
+    starts = data.draw(st.lists(st.integers(-5, 6) | st.just(2**31 - 1), min_size=3, max_size=3))
+    ids = data.draw(st.permutations(range(-3, 7)))[: 3 * columns] if layout != "rows" else [0, 1, 2]
+    table = torch.tensor(ids, dtype=torch.int32).view(3, columns)
+    buffer, new = torch.randn(2, 6, page_size + 2, 1, 2), torch.randn(2, 3, tokens, 1, 2)
+    expected = buffer.clone()
+    for i, start in enumerate(starts):
+        for position in range(max(start, 0), min(start + tokens, 4)):
+            if 0 <= (page := table[i, position // page_size]) < 4:
+                expected[:, 1 + page, 1 + position % page_size] = new[:, i, position - start]
+    batch_idx, block_table = table[:, 0] if layout == "indexed" else None, table if layout == "paged" else None
+    cache = Cache.of(*buffer[:, 1:-1, 1:-1], 3, batch_idx, block_table)
+    cache.write(*new, torch.tensor(starts)[:, None] + torch.arange(tokens))
+    assert torch.equal(buffer, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("padding", [None, PADDING])
+def test_no_value_is_read_and_the_cache_is_not_copied(layout, padding, monkeypatch):
+    """Meta tensors have no values to read."""
+    made = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and not (operator.is_view or operator._schema.is_mutable):
+                made.append(result.numel())
+            return result
+
+    step = Step(
+        lambda *shape: torch.empty(shape, device="meta"), lambda x: torch.tensor(x).to("meta"), layout, STARTS, padding
+    )
+    cos, sin = tables(CAPACITY, 32, step.q)
+    monkeypatch.setattr(kvcache, "attention_paged", lambda q, *_, **__: q)
+    with Watch():
+        step.run(rotary_cos=cos, rotary_sin=sin)
+    assert max(made) == step.q.numel()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(
+    ("layout", "name", "value"),
+    [
+        ("rows", "cache_seqlens", [0, 48, 17]),
+        ("rows", "cache_seqlens", [0, -7, 17]),
+        ("paged", "cache_seqlens", [0, 2**31 - 1, 17]),
+        ("indexed", "cache_batch_idx", [3, 4, 2]),
+        ("indexed pages", "cache_batch_idx", [2, -1, 1]),
+        ("paged", "block_table", [TABLE[0], [-1, 2**30, 10], TABLE[2]]),
+    ],
+)
+def test_one_wrong_sequence_harms_no_other(randn, ints, layout, name, value):
+    step = Step(randn, ints, layout)
+    before, (cos, sin) = step.caches.clone(), tables(CAPACITY, 32, step.q)
+    right_out, right_caches = step.run(rotary_cos=cos, rotary_sin=sin), step.caches.clone()
+    right_caches[step.place(1, 45, 46)] = torch.nan
+    step.caches.copy_(before)
+    out = step.run(rotary_cos=cos, rotary_sin=sin, **{name: ints(value)})
+    assert torch.equal(step.caches.nan_to_num(9), right_caches.nan_to_num(9))
+    assert_near(out[::2], right_out[::2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("layout", "padding"), [("rows", None), ("indexed", PADDING), ("paged", None)])
+def test_a_captured_step_follows_its_lengths(randn, ints, layout, padding):
+    step = Step(randn, ints, layout, padding=padding)
+    cos, sin = tables(CAPACITY, 32, step.q)
+    step.run(rotary_cos=cos, rotary_sin=sin)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = step.run(rotary_cos=cos, rotary_sin=sin)
+    for _ in range(3):
+        for x in step.q, step.k, step.v:
+            x.normal_()
+        before = step.caches.clone()
+        graph.replay()
+        q, k = (rotate(x, cos, sin, ints(step.starts)[:, None], True) for x in (step.q, step.k))
+        step.check(out, before, q=q, k=k)
+        step.starts = [start + 1 for start in step.starts]
+        step.arguments["cache_seqlens"] += 1
