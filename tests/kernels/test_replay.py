@@ -1,6 +1,7 @@
 """Replays with a stand-in for the compiled kernel. tests/ops repeats real calls on a GPU."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,23 +18,32 @@ class Descriptor:
     box: int
 
 
-def test_a_replay_swaps_inputs_and_makes_new_results_and_counters(monkeypatch):
-    old, new, launches = [torch.zeros(2), torch.zeros(3)], [torch.ones(2), torch.ones(3)], []
+class Kernel:
+    """Compiled for AMD, whose launches go through Triton."""
+
+    metadata = SimpleNamespace(target=SimpleNamespace(backend="hip"))
+
+    def __init__(self):
+        self.launches = []
+
+    def __getitem__(self, grid):
+        return lambda *arguments, stream: self.launches.append((grid, arguments))
+
+
+def test_a_replay_swaps_inputs_and_makes_new_results_and_counters():
+    old, new, kernel = [torch.zeros(2), torch.zeros(3)], [torch.ones(2), torch.ones(3)], Kernel()
 
     def function():
         out = torch.empty(4, 5, dtype=torch.float16)
-        toolchain._noted.get().append(
-            ("kernel", 7, (old[1], (Descriptor(old[0], 64), 9), out, counters(3, out.device)))
-        )
+        toolchain._noted.get().append((kernel, 7, (old[1], (Descriptor(old[0], 64), 9), out, counters(3, out.device))))
         return out, None
 
-    monkeypatch.setattr(replay, "relaunch", lambda *launch: launches.append(launch))
     recorded = replay.Replay(old)
     first, _ = recorded.record(function)
     out, nothing = recorded(new)
 
-    [(kernel, programs, _, (second, (descriptor, nine), written, zeros))] = launches
-    assert (kernel, programs, nine, nothing, descriptor.box) == ("kernel", 7, 9, None, 64)
+    [(grid, (second, (descriptor, nine), written, zeros))] = kernel.launches
+    assert (grid, nine, nothing, descriptor.box) == ((7, 1, 1), 9, None, 64)
     assert second is new[1]
     assert descriptor.base is new[0]
     assert written is out is not first

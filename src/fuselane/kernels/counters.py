@@ -8,6 +8,8 @@ import threading
 import torch
 from torch import Tensor
 
+from fuselane.kernels.toolchain import current_stream
+
 _FOR_A_STREAM = 1 << 12
 _FOR_GRAPHS = 1 << 21
 
@@ -19,7 +21,7 @@ _unclaimed: dict[torch.device, Tensor] = {}
 
 def counters(count: int, device: torch.device) -> Tensor:
     """`count` int32 zeros that no concurrent launch uses."""
-    zeros = _claim(count, device)[:count]
+    zeros = claim(count, device)[:count]
     vars(zeros)["counts"] = True
     return zeros
 
@@ -28,7 +30,8 @@ def are_counters(tensor: Tensor) -> bool:
     return "counts" in vars(tensor)
 
 
-def _claim(count: int, device: torch.device) -> Tensor:
+def claim(count: int, device: torch.device) -> Tensor:
+    """At least `count` counters."""
     if device.type == "cuda" and count <= _FOR_A_STREAM:
         with _lock:
             if not torch.cuda.is_current_stream_capturing():
@@ -43,10 +46,10 @@ def _claim(count: int, device: torch.device) -> Tensor:
 
 def _for_stream(device: torch.device) -> Tensor:
     """Launches on one stream take turns, so they share. This also restocks for graphs, which a capture cannot."""
-    if device not in _unclaimed or len(_unclaimed[device]) < _FOR_GRAPHS // 8:
+    if device not in _unclaimed or _unclaimed[device].numel() < _FOR_GRAPHS // 8:
         _stocks.append(torch.zeros(_FOR_GRAPHS, dtype=torch.int32, device=device))
         _unclaimed[device] = _stocks[-1]
-    key = device, torch.cuda.current_stream(device).cuda_stream
+    key = device, current_stream(device)
     if key not in _of_stream:
         _of_stream[key] = torch.zeros(_FOR_A_STREAM, dtype=torch.int32, device=device)
     return _of_stream[key]

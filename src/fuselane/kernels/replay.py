@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselane.kernels.counters import are_counters, counters
-from fuselane.kernels.toolchain import noting_launches, relaunch
+from fuselane.kernels.counters import are_counters, claim
+from fuselane.kernels.driver import PackedLaunch, can_launch
+from fuselane.kernels.toolchain import current_stream, noting_launches, on_device
 
 Maker = Callable[[list[Tensor]], Any]  # an argument, from the tensors of this call
+Launch = Callable[[list[Tensor], int], None]  # on those tensors and a stream
 
 
 class Replay:
@@ -32,50 +34,44 @@ class Replay:
     def record(self, function: Callable[[], tuple]) -> tuple:
         with noting_launches() as launches:
             results = function()
-        self._launches = [(kernel, programs, self._maker(args)) for kernel, programs, args in launches]
-        self._results = self._maker(results)
+        with on_device(self._device):
+            self._launches = [self._launch(*launch) for launch in launches]
+        self._results = [None if result is None else self._place(result) for result in results]
         return results
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple:
-        tensors = [*inputs, *[allocate() for allocate in self._allocators]]
-        for kernel, programs, arguments in self._launches:
-            relaunch(kernel, programs, self._device, arguments(tensors))
-        return self._results(tensors)
+        tensors, stream = [*inputs, *[allocate() for allocate in self._allocators]], current_stream(self._device)
+        for launch in self._launches:
+            launch(tensors, stream)
+        return tuple([None if place is None else tensors[place] for place in self._results])
 
-    def _maker(self, values: tuple) -> Maker:
-        makers = [(i, maker) for i, value in enumerate(values) if (maker := self._maker_if_needed(value))]
-        varying = dict(makers)
-        fixed = [None if i in varying else value for i, value in enumerate(values)]
+    def _launch(self, compiled: Any, programs: int, arguments: tuple) -> Launch:
+        if can_launch(compiled):
+            return PackedLaunch(compiled, programs, arguments, self._place)
+        make, device = self._maker(arguments), self._device
 
-        def make(tensors: list[Tensor]) -> tuple:
-            made = fixed.copy()
-            for i, maker in makers:
-                made[i] = maker(tensors)
-            return tuple(made)
+        def through_triton(tensors: list[Tensor], stream: int) -> None:
+            with on_device(device):
+                compiled[programs, 1, 1](*make(tensors), stream=stream)
 
-        return make
+        return through_triton
 
-    def _maker_if_needed(self, value: Any) -> Maker | None:
+    def _maker(self, value: Any) -> Maker:
         if isinstance(value, tuple):
-            return self._maker(value)
+            makers = [self._maker(item) for item in value]
+            return lambda tensors: tuple([make(tensors) for make in makers])
         if isinstance(value, Tensor):
             return itemgetter(self._place(value))
-        if isinstance(getattr(value, "base", None), Tensor):
-            return partial(_descriptor, type(value), vars(value) | {"base": None}, self._place(value.base))
-        return None
+        if isinstance(getattr(value, "base", None), Tensor):  # a copy engine's descriptor
+            kind, fields, place = type(value), vars(value) | {"base": None}, self._place(value.base)
+            return lambda tensors: kind(**fields | {"base": tensors[place]})
+        return lambda tensors: value
 
     def _place(self, tensor: Tensor) -> int:
         if id(tensor) not in self._places:
             self._places[id(tensor)] = len(self._places)
             if are_counters(tensor):
-                self._allocators.append(partial(counters, len(tensor), self._device))
+                self._allocators.append(partial(claim, len(tensor), self._device))
             else:
-                self._allocators.append(partial(torch.empty, tensor.shape, dtype=tensor.dtype, device=self._device))
+                self._allocators.append(partial(torch.empty, *tensor.shape, dtype=tensor.dtype, device=self._device))
         return self._places[id(tensor)]
-
-
-def _descriptor(kind: Any, fields: dict[str, Any], place: int, tensors: list[Tensor]) -> Any:
-    """A copy engine's descriptor, which was validated when it was recorded."""
-    descriptor = object.__new__(kind)
-    vars(descriptor).update(fields, base=tensors[place])
-    return descriptor

@@ -115,21 +115,23 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
             raise OutOfResources(compiled.metadata.shared, _absent.gpu.shared_bytes, "shared memory")
         _absent.compiled.append(compiled)
         return
-    with _on(device):
+    with on_device(device):
         compiled = kernel[programs,](*args, **options)
     if (launches := _noted.get()) is not None:
         launches.append((compiled, programs, args))
 
 
-def relaunch(compiled: Any, programs: int, device: torch.device, args: tuple) -> None:
-    """Launch what `launch` compiled, with arguments that Triton would specialize in the same way."""
-    with _on(device):
-        stream = triton.runtime.driver.active.get_current_stream(device.index)
-        compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+def on_device(device: torch.device) -> AbstractContextManager:
+    return (
+        nullcontext()
+        if device.type != "cuda" or device.index == torch.cuda.current_device()
+        else torch.cuda.device(device)
+    )
 
 
-def _on(device: torch.device) -> AbstractContextManager:
-    return nullcontext() if INTERPRETED or device.index == torch.cuda.current_device() else torch.cuda.device(device)
+def current_stream(device: torch.device) -> int:
+    """As Triton reads it: `torch.cuda.current_stream` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 @contextmanager

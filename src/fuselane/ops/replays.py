@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fuselane.kernels.replay import Replay
 
 _MOST = 512
+_PLAIN = {type(None), bool, int, float}  # far quicker to rule out than Tensor is
 
 known: dict[Hashable, "Replay"] = {}
 
@@ -19,7 +20,7 @@ def identify(backend: str | None, *records: Any) -> tuple[Hashable, list[Tensor]
     tensors = []
     for record in records:
         for x in record:
-            if isinstance(x, Tensor):
+            if type(x) not in _PLAIN and isinstance(x, Tensor):
                 tensors.append(x)
                 x = x.shape, x.stride(), x.dtype, x.data_ptr() % 16
             key.append(x)

@@ -13,13 +13,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from fuselane.kernels.hopper.channel import Channel, Stream, meet, open_channel, receive, release, reserve, send
+from fuselane.kernels.hopper.channel import Stream, meet, open_channel, receive, release, reserve, send
 from fuselane.kernels.hopper.dialect import reinterpret
 from fuselane.kernels.hopper.flash import mma_layout, open_stream
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
