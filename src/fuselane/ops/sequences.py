@@ -96,9 +96,9 @@ class Rows(NamedTuple):
         """[sequences, length, ...], with `padding` in place of the repeated rows. No other row is copied."""
         rows, (outer, inner, *rest) = self.where, x.shape
         if isinstance(rows, tuple):
-            return x[rows]
+            return x if self.shape == (outer, inner) else x[rows]
         if outer == 1 or inner == 1 or x.stride(0) == inner * x.stride(1):
-            x = x.flatten(0, 1)
+            x = x.view(-1, *rest)
             x = x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
         else:
             rows = torch.arange(rows.start, rows.stop, device=x.device) if isinstance(rows, slice) else rows
@@ -119,6 +119,7 @@ class Rows(NamedTuple):
 class Batch(NamedTuple):
     queries: Rows
     keys: Rows
+    bias: Tensor | None  # fp32 [sequences, 1, 1, keys], -inf on padding
     # int32 [sequences, 3]: each one's number, and those of its first query and key here, which padding makes negative.
     origins: Tensor
 
@@ -127,6 +128,20 @@ class Plan(NamedTuple):
     batches: list[Batch]
     # For each row of q, its place among the batches' rows, followed by one row that saw nothing. None keeps the order.
     places: Tensor | None
+    shape: tuple[int, int]  # the first two axes of q
+
+    def restore(self, parts: list[Tensor], fill: float) -> Tensor:
+        """Put each batch's results [sequences, length, ...] where their queries are."""
+        first, *others = parts
+        shape = first.shape
+        if self.places is None and not others:
+            return first if shape[0] == self.shape[0] else first.reshape(*self.shape, *shape[2:])
+        rows = [x.flatten(0, 1) for x in parts]
+        if self.places is None:
+            whole = torch.cat(rows)
+        else:
+            whole = torch.cat([*rows, first.new_full((1, *shape[2:]), fill)]).index_select(0, self.places)
+        return whole.view(*self.shape, *shape[2:])
 
 
 @lru_cache(maxsize=2)  # a model may alternate between layers with a window and without
@@ -145,12 +160,13 @@ def plan(indices: Indices, left: int | None, alone: bool, device: torch.device) 
             k_rows = table[members[:, None], k_rows // inner] * inner + k_rows % inner
         origins = np.stack([members, q_lens[members] - q_rows.shape[1], all_keys[members] - k_rows.shape[1]], 1)
         queries, keys = Rows.locate(q_rows, real_queries, length, device), Rows.locate(k_rows, real_keys, inner, device)
-        batches.append(Batch(queries, keys, torch.from_numpy(origins.astype(np.int32)).to(device)))
+        bias = None if keys.real is None else keys.real[:, None, None].float().log_()
+        batches.append(Batch(queries, keys, bias, torch.from_numpy(origins.astype(np.int32)).to(device)))
         places[q_rows[real_queries]] = done + np.flatnonzero(real_queries)
         done += q_rows.size
     if np.array_equal(places, np.arange(done)):
-        return Plan(batches, None)
-    return Plan(batches, torch.from_numpy(np.where(places < 0, done, places)).to(device))
+        return Plan(batches, None, (batch, length))
+    return Plan(batches, torch.from_numpy(np.where(places < 0, done, places)).to(device), (batch, length))
 
 
 def _like_lengths(q_lens: np.ndarray, k_lens: np.ndarray, width: int, alone: bool) -> Iterator[np.ndarray]:

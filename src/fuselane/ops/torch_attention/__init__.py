@@ -3,7 +3,7 @@
 Ragged and paged problems become dense batches here, and `dense` computes those. Nothing relies on autograd.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,12 +18,12 @@ def forward(problem: Attention) -> tuple[Tensor, Tensor | None]:
     if _autocasts(problem):
         with torch.autocast(problem.q.device.type, enabled=False):
             return forward(problem)
-    return _finish(problem, *_attend(problem))
+    return _finish(problem, _attend)
 
 
 def nothing_seen(problem: Attention) -> tuple[Tensor, Tensor | None]:
     """The result when no query sees a key."""
-    return _finish(problem, *blank(problem))
+    return _finish(problem, blank)
 
 
 def backward(problem: Attention, given: Backward) -> Gradients:
@@ -38,7 +38,9 @@ def backward(problem: Attention, given: Backward) -> Gradients:
         delta -= d_lse
     if problem.sinks is not None and wide is torch.float64:
         # A sink's gradient is -exp(sink - lse) * delta. Moving the rounding of lse into delta cancels it.
-        delta *= (lse - torch.logaddexp(_attend(problem)[1], problem.sinks)).nan_to_num(0, 0, 0).exp()
+        _, exact = _attend(problem._replace(return_lse=True))
+        assert exact is not None
+        delta *= (lse - torch.logaddexp(exact, problem.sinks)).nan_to_num(0, 0, 0).exp()
 
     upstream = Upstream(given.out, given.d_out, lse, d_lse)
     d_bias = bias.new_zeros(bias.shape, dtype=wide) if bias is not None and given.bias_gradient else None
@@ -73,40 +75,30 @@ def _attend(problem: Attention) -> Result:
     """The result without sinks."""
     if _is_dense(problem):
         return dense.forward(Block.whole(problem))
-    batches, places = _plan(problem)
-    if not batches:
+    plan = _plan(problem)
+    if not plan.batches:
         return blank(problem)
-
-    def restore(parts: Sequence[Tensor], fill: float) -> Tensor:
-        """Put the batches' rows back in order."""
-        row = parts[0].shape[2:]
-        if places is None and len(parts) == 1:
-            return parts[0].reshape(*problem.q.shape[:2], *row)
-        rows = [x.flatten(0, 1) for x in parts]
-        if places is None:
-            return torch.cat(rows).view(*problem.q.shape[:2], *row)
-        rows.append(rows[0].new_full((1, *row), fill))
-        return torch.cat(rows).index_select(0, places).view(*problem.q.shape[:2], *row)
-
-    outs, lses = zip(*(dense.forward(_block(problem, batch)) for batch in batches), strict=True)
-    return restore(outs, 0), restore(lses, -torch.inf)
+    results = [dense.forward(_block(problem, batch)) for batch in plan.batches]
+    outs, lses = [out for out, _ in results], [lse for _, lse in results if lse is not None]
+    return plan.restore(outs, 0), plan.restore(lses, -torch.inf) if lses else None
 
 
-def _finish(problem: Attention, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
+def _finish(problem: Attention, attend: Callable[[Attention], Result]) -> tuple[Tensor, Tensor | None]:
     """Let the sinks take their share, and lay the result out as the contract says."""
-    if problem.sinks is not None:
+    out, lse = attend(problem if problem.sinks is None else problem._replace(return_lse=True))
+    if lse is not None and problem.sinks is not None:
         out.mul_(explicit.share_of_keys(lse, problem.sinks)[..., None])
         lse = torch.logaddexp(lse, problem.sinks)
-    return out.contiguous(), lse.mT.float().contiguous() if problem.return_lse else None
+    return out.contiguous(), lse.mT.float().contiguous() if lse is not None and problem.return_lse else None
 
 
 def _block(problem: Attention, batch: sequences.Batch) -> Block:
-    q, k, v = batch.queries.take(problem.q), batch.keys.take(problem.k), batch.keys.take(problem.v)
-    real, slopes = batch.keys.real, problem.alibi_slopes
+    (queries, keys, bias, origins), slopes = batch, problem.alibi_slopes
     if slopes is not None and len(slopes) > 1:
-        slopes = slopes[batch.origins[:, 0]]
-    part = problem._replace(q=q, k=k, v=v, mask=None if real is None else real[:, None, None], alibi_slopes=slopes)
-    return Block(part, k.shape[1] - q.shape[1], batch.origins)
+        slopes = slopes[origins[:, 0]]
+    q, k, v = queries.take(problem.q), keys.take(problem.k), keys.take(problem.v)
+    part = problem._replace(q=q, k=k, v=v, bias=bias, alibi_slopes=slopes)
+    return Block(part, keys.shape[1] - queries.shape[1], origins)
 
 
 def _upstream(upstream: Upstream, batch: sequences.Batch) -> Upstream:

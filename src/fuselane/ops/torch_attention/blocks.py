@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fuselane.kernels.problems import Attention
 
-Result = tuple[Tensor, Tensor]  # output [batch, queries, heads, dim]; log-sum-exp [batch, queries, heads]
+# The output [batch, queries, heads, dim] and, if the problem asks, the log-sum-exp [batch, queries, heads].
+Result = tuple[Tensor, Tensor | None]
 Triple = tuple[Tensor, Tensor, Tensor]  # the gradients of q, k and v
 
 
@@ -43,11 +44,30 @@ class Upstream(NamedTuple):
         return Upstream(out, d_out, lse, None if self.d_lse is None else cut.of_queries(self.d_lse))
 
 
-class Block(NamedTuple):
-    problem: Attention  # read as dense, whatever its index tensors say
-    position: int  # where the first query stands among these keys
-    # For dropout, int32 [batch, 3]: each sequence's number, and those of its first query and key in this block.
-    origins: Tensor | None
+class Block:
+    """A problem that is read as dense, whatever its index tensors say.
+
+    The first query stands at `position` among these keys. Dropout needs `origins`, int32 [batch, 3]: each sequence's
+    number, and those of its first query and key in this block.
+    """
+
+    def __init__(self, problem: Attention, position: int, origins: Tensor | None):
+        self.problem, self.position, self.origins = problem, position, origins
+        self.batch, self.queries, self.heads, dim = problem.q.shape
+        _, self.keys, self.kv_heads, value_dim = problem.v.shape
+        self.widest = max(dim, value_dim)
+        # Query i sees keys i + low to i + high.
+        first, last = 1 - self.queries, self.keys - 1
+        self.low = first if problem.left is None else max(first, position - problem.left)
+        self.high = last if problem.right is None else min(last, position + problem.right)
+        self.banded = self.low > first or self.high < last  # the window hides something
+        # Whether there is nothing to add to the scores, or only the triangle that torch's `is_causal` stands for.
+        self.plain = (
+            problem.mask is None
+            and problem.bias is None
+            and problem.alibi_slopes is None
+            and (not self.banded or (self.low == first and self.high == 0 and self.queries == self.keys))
+        )
 
     @classmethod
     def whole(cls, problem: Attention) -> "Block":
@@ -73,36 +93,10 @@ class Block(NamedTuple):
         )
         return Block(part, self.position + cut.queries.start - cut.keys.start, origins)
 
-    @property
-    def band(self) -> tuple[int, int]:
-        """Query i sees keys i + low to i + high. A bound that hides nothing is 1 - queries, or keys - 1."""
-        problem, position = self.problem, self.position
-        low, high = 1 - problem.q.shape[1], problem.k.shape[1] - 1
-        return (
-            low if problem.left is None else max(low, position - problem.left),
-            high if problem.right is None else min(high, position + problem.right),
-        )
-
-    @property
-    def banded(self) -> bool:
-        """Whether the window hides any key from any query."""
-        return self.band != (1 - self.problem.q.shape[1], self.problem.k.shape[1] - 1)
-
-    @property
-    def bare(self) -> bool:
-        """Whether nothing but the window is added to the scores."""
-        return self.problem.mask is None and self.problem.bias is None and self.problem.alibi_slopes is None
-
-    @property
-    def triangular(self) -> bool:
-        """Whether torch's `is_causal` says all there is to add to the scores."""
-        queries, keys = self.problem.q.shape[1], self.problem.k.shape[1]
-        return self.bare and queries == keys > 1 and self.band == (1 - queries, 0)
-
     def addend(self) -> Tensor | None:
         """Bias and ALiBi, with -inf where a key is hidden: [batch, heads, queries, keys], where any may be 1."""
         problem, wide, device = self.problem, accumulator(self.problem), self.problem.q.device
-        queries, keys, visible = problem.q.shape[1], problem.k.shape[1], problem.mask
+        queries, keys, visible = self.queries, self.keys, problem.mask
         addend = None if problem.bias is None else problem.bias.to(wide)
         if problem.alibi_slopes is not None:
             positions = torch.arange(self.position, self.position + queries, device=device)
@@ -110,8 +104,7 @@ class Block(NamedTuple):
             penalty = problem.alibi_slopes[:, :, None, None] * distances.neg_()
             addend = penalty if addend is None else addend + penalty
         if self.banded:
-            low, high = self.band
-            band = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).triu_(low).tril_(high)
+            band = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).triu_(self.low).tril_(self.high)
             visible = band if visible is None else visible & band
         if visible is None:
             return addend
@@ -126,7 +119,7 @@ def accumulator(problem: Attention) -> torch.dtype:
 def blank(problem: Attention) -> Result:
     rows = problem.q.shape[:3]
     out = problem.q.new_zeros(*rows, problem.v.shape[3])
-    return out, out.new_full(rows, -torch.inf, dtype=accumulator(problem))
+    return out, out.new_full(rows, -torch.inf, dtype=accumulator(problem)) if problem.return_lse else None
 
 
 def fresh(x: Tensor) -> Tensor:

@@ -19,7 +19,9 @@ def forward(block: Block) -> Result:
         return (fused if fuses else explicit).forward(_isolated(block))
     out, lse = blank(block.problem)
     for cut in cuts:
-        out[cut.sequences, cut.queries], lse[cut.sequences, cut.queries] = forward(block.cut(cut))
+        out[cut.sequences, cut.queries], part = forward(block.cut(cut))
+        if lse is not None and part is not None:
+            lse[cut.sequences, cut.queries] = part
     return out, lse
 
 
@@ -47,15 +49,13 @@ def zero_gradients(problem: Attention) -> Triple:
 
 def _cuts(block: Block, fuses: bool) -> list[Cut] | None:
     """Smaller blocks that cover every visible score, or None if this one can run as it is."""
-    problem = block.problem
-    (batch, queries, heads, _), keys = problem.q.shape, problem.k.shape[1]
-    if not (batch and queries and heads and keys):
+    batch, queries, keys, low, high = block.batch, block.queries, block.keys, block.low, block.high
+    if not (batch and queries and keys and block.heads):
         return []
-    if problem.deterministic and batch > 1:
+    if block.problem.deterministic and batch > 1:
         return [Cut(slice(i, i + 1), slice(0, queries), slice(0, keys)) for i in range(batch)]
-    low, high = block.band
     blind = max(-high, 0)  # queries that stand too early to see any key
-    size, step = _block_size(block, fuses)
+    size, step = (_SEQUENCES, queries) if fuses and block.plain else _block_size(block, fuses)
     if size >= batch and step >= queries and not blind and low <= 0 and queries + high >= keys:
         return None
     return [
@@ -68,20 +68,15 @@ def _cuts(block: Block, fuses: bool) -> list[Cut] | None:
 
 def _block_size(block: Block, fuses: bool) -> tuple[int, int]:
     """Sequences and queries. The explicit operators hold every score, and the fused ones only the addend."""
-    problem, banded = block.problem, block.banded
-    (_, queries, heads, _), keys = problem.q.shape, problem.k.shape[1]
-    shared = False
+    problem, queries, keys, heads, shared = block.problem, block.queries, block.keys, block.heads, False
     if fuses:
-        if block.triangular or (block.bare and not banded):
-            return _SEQUENCES, queries
         terms = [x for x in (problem.mask, problem.bias) if x is not None]
-        if not banded and problem.alibi_slopes is None and all(x.shape[2] == 1 for x in terms):
+        if not block.banded and problem.alibi_slopes is None and all(x.shape[2] == 1 for x in terms):
             return _SEQUENCES, queries
         terms += [] if problem.alibi_slopes is None else [problem.alibi_slopes]
         shared, heads = all(len(x) == 1 for x in terms), max((x.shape[1] for x in terms), default=1)
-    if banded:
-        low, high = block.band
-        queries, keys = min(queries, _QUERIES), min(keys, max(high - low, 0) + _QUERIES)
+    if block.banded:
+        queries, keys = min(queries, _QUERIES), min(keys, max(block.high - block.low, 0) + _QUERIES)
     rows = max((_CPU_SCORES if problem.q.is_cpu else _GPU_SCORES) // (heads * keys), 1)
     step = min(queries, rows)
     return _SEQUENCES if shared else min(rows // step, _SEQUENCES), step
@@ -92,4 +87,5 @@ def _isolated(block: Block) -> Block:
     problem = block.problem
     if not problem.deterministic:
         return block
-    return block._replace(problem=problem._replace(q=fresh(problem.q), k=fresh(problem.k), v=fresh(problem.v)))
+    copy = problem._replace(q=fresh(problem.q), k=fresh(problem.k), v=fresh(problem.v))
+    return Block(copy, block.position, block.origins)

@@ -15,7 +15,7 @@ def kept(block: Block) -> Tensor:
     sequence, first_query, first_key = block.origins.T[:, :, None, None, None]
     head, query, key = (
         torch.arange(size, dtype=torch.int32, device=sequence.device)
-        for size in (problem.q.shape[2], problem.q.shape[1], problem.k.shape[1])
+        for size in (block.heads, block.queries, block.keys)
     )
     stream = _mix(_mix(problem.seed + sequence) + head[:, None, None])
     rows = stream + (first_query + query[:, None]) * _signed(QUERY_STEP)

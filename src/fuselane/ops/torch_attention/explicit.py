@@ -16,7 +16,7 @@ def forward(block: Block) -> Result:
     if problem.seed is not None:
         weights.mul_(dropout.kept(block).view_as(weights)).mul_(problem.dropout_gain)
     out = _ungrouped(weights @ v, problem.q).to(problem.q.dtype)
-    return out, lse.view(len(q), -1, problem.q.shape[1]).mT
+    return out, lse.view(block.batch, block.heads, block.queries).mT if problem.return_lse else None
 
 
 def backward(block: Block, upstream: Upstream, d_bias: Tensor | None) -> Triple:
@@ -26,7 +26,7 @@ def backward(block: Block, upstream: Upstream, d_bias: Tensor | None) -> Triple:
     scores = _scores(problem, q, k)
     cap_slope = None if problem.softcap is None else (scores / problem.softcap).square_().neg_().add_(1)
     weights, lse = _softmax(block, scores)
-    by_head = len(q), problem.q.shape[2], problem.q.shape[1], -1
+    by_head = block.batch, block.heads, block.queries, -1
     if problem.sinks is not None:
         weights.view(by_head).mul_(share_of_keys(lse.view(by_head), problem.sinks[:, None, None]))
     kept = weights
@@ -60,9 +60,8 @@ def _scores(problem: Attention, q: Tensor, k: Tensor) -> Tensor:
 
 def _softmax(block: Block, scores: Tensor) -> tuple[Tensor, Tensor]:
     """The weights, in place of the scores, and the log-sum-exp with a last axis of 1."""
-    batch, queries, heads, _ = block.problem.q.shape
     if (addend := block.addend()) is not None:
-        scores.view(batch, heads, queries, -1).add_(addend)
+        scores.view(block.batch, block.heads, block.queries, block.keys).add_(addend)
     top = scores.amax(-1, keepdim=True)
     empty = top == -torch.inf
     total = scores.sub_(top.masked_fill(empty, 0)).exp_().sum(-1, keepdim=True).masked_fill_(empty, 1)
