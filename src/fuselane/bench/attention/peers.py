@@ -158,7 +158,8 @@ def _flex(case: Case, inputs: Inputs) -> Prepared:
         options["block_mask"] = create_block_mask(visible, None, None, queries, keys, device)
     if bias is not None:
         options["score_mod"] = lambda score, batch, head, query, key: score + bias[0, head, query, key]
-    return Prepared(partial(torch.compile(flex_attention, dynamic=False, fullgraph=True), **options), qkv, None, True)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return Prepared(partial(compiled, **options), qkv, heads_first=True)
 
 
 def _heads_first(case: Case, inputs: Inputs) -> Triple:
