@@ -44,7 +44,7 @@ def _render(suffix: str, rows: Sequence[Row]) -> bytes:
 
 def draw(rows: Sequence[Row]) -> Any:
     """A matplotlib figure."""
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # type: ignore[import-not-found]
 
     ours = dict.fromkeys(row["engine"] for row in rows if is_ours(row))
     peers = dict.fromkeys(row["engine"] for row in rows if not is_ours(row))
