@@ -32,6 +32,26 @@ PAGED = {"q": Q[0, :2], "k_pages": K, "v_pages": K, "page_table": TABLE, "kv_len
         ({"window": 4}, ArgumentTypeError, "window is 4; use a pair"),
         ({"window": (1.5, 0)}, ArgumentTypeError, "whole number"),
         ({"window": (-1, -1)}, ArgumentError, "None for unbounded"),
+        ({"v": K[..., :0]}, ArgumentError, "last axis, which must be above 0"),
+        ({"mask": [[True]]}, ArgumentTypeError, "mask is a list"),
+        ({"mask": torch.zeros(8, 8)}, ArgumentTypeError, "mask is torch.float32.*go in `bias`"),
+        ({"mask": torch.ones(2, 8).bool()}, ArgumentError, r"mask has shape \[2, 8\].*here \[2, 4, 8, 8\]"),
+        ({"mask": torch.ones(1, 1, 1, 8, 8).bool()}, ArgumentError, r"mask has shape \[1, 1, 1, 8, 8\]"),
+        ({"mask": torch.ones(8, device="meta").bool()}, ArgumentError, "mask is on meta; move it to cpu"),
+        ({"bias": torch.ones(8).bool()}, ArgumentTypeError, "bias is torch.bool.*go in `mask`"),
+        ({"bias": torch.ones(2, 8, 8)}, ArgumentError, r"bias has shape \[2, 8, 8\]"),
+        ({"softcap": 0.0}, ArgumentError, "softcap is 0.0.*None for no cap"),
+        ({"softcap": float("inf")}, ArgumentError, "softcap is inf"),
+        ({"softcap": "30"}, ArgumentTypeError, "softcap is a str"),
+        ({"alibi_slopes": [0.5] * 4}, ArgumentTypeError, "alibi_slopes is a list"),
+        ({"alibi_slopes": torch.ones(3, 4)}, ArgumentError, r"alibi_slopes has shape \[3, 4\].*\[4\] or \[2, 4\]"),
+        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, UnsupportedError, "alibi_slopes requires a gradient"),
+        ({"sinks": torch.ones(2)}, ArgumentError, r"sinks has shape \[2\].*here \[4\]"),
+        ({"sinks": torch.ones(4).int()}, ArgumentTypeError, "sinks is torch.int32"),
+        ({"sinks": torch.ones(4, device="meta")}, ArgumentError, "sinks is on meta"),
+        ({"dropout": 1.5}, ArgumentError, "dropout is 1.5; use a probability"),
+        ({"dropout": float("nan")}, ArgumentError, "dropout is nan"),
+        ({"dropout": None}, ArgumentTypeError, "dropout is a NoneType"),
         ({"backend": "cudnn"}, ArgumentError, "backend is 'cudnn'.*'portable'"),
         ({"backend": "hopper"}, UnsupportedError, "backend 'hopper' cannot run this call: ."),
     ],
@@ -52,6 +72,7 @@ def test_dense(change, error, message):
         ({"cu_seqlens_q": torch.tensor([0, 9])}, ArgumentError, r"cu_seqlens_q\[1\] is 9"),
         ({"cu_seqlens_q": torch.tensor([0, 2**32 + 8])}, ArgumentError, "from 0 to 8"),
         ({"cu_seqlens_k": torch.tensor([0, 8])}, ArgumentError, "2 offsets; it needs 3"),
+        ({"alibi_slopes": torch.ones(8, 4)}, ArgumentError, r"\[4\] or \[2, 4\]"),
         ({"q": Q[0, :5]}, ArgumentError, "cu_seqlens_k is needed"),
     ],
 )
@@ -65,6 +86,8 @@ def test_ragged(change, error, message):
     [
         ({"k_pages": K[0]}, "k_pages has shape.*pages, page_size"),
         ({"q": Q[0]}, "q without cu_seqlens_q gives 8"),
+        ({"q": Q[:1]}, "q without cu_seqlens_q gives 1"),
+        ({"q": Q, "cu_seqlens_q": torch.tensor([0, 3, 8])}, r"it must be \[tokens, heads, dim\]"),
         ({"kv_lens": LENS[:1]}, "kv_lens has 1"),
         ({"kv_lens": LENS + 1}, r"kv_lens\[0\] is 9; it must be from 0 to 8"),
         ({"kv_lens": -LENS}, r"kv_lens\[0\] is -8"),
@@ -86,6 +109,14 @@ def test_explain_on_a_cpu():
     assert fuselane.explain(**DENSE, backend="hopper").backend is None
     with pytest.raises(ArgumentError, match="give its lengths as kv_lens"):
         fuselane.explain(**paged, cu_seqlens_k=LENS)
+    with pytest.raises(ArgumentError, match="bias goes with dense batches"):
+        fuselane.explain(**RAGGED, bias=torch.zeros(8))
+
+
+def test_explain_draws_no_random_number():
+    state = torch.get_rng_state()
+    assert fuselane.explain(**DENSE, dropout=0.5).backend == "torch"
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.gpu
@@ -101,5 +132,7 @@ def test_explain_on_a_gpu():
     assert fuselane.explain(q[:, 0], pages, pages, page_table=table, kv_lens=lens).backend == fastest
     assert fuselane.explain(q.float(), q.float(), q.float()).backend == "portable"
     assert "float64" in fuselane.explain(q.double(), q.double(), q.double()).reasons["portable"][0]
-    assert "gradients" in fuselane.explain(q.requires_grad_(), q, q).reasons["portable"][0]
+    assert fuselane.explain(q.requires_grad_(), q, q).backward == fastest
+    assert fuselane.explain(q, q, q, deterministic=True).backward == "portable"
+    assert fuselane.explain(q[:, 0], pages, pages, page_table=table, kv_lens=lens).backward == "torch"
     assert fuselane.explain(q, q, q, backend="torch").backend == "torch"

@@ -1,6 +1,5 @@
 """Which backends would run a call to attention, and why the others would not."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -84,9 +83,7 @@ def explain(
     return Explanation(*_choice(forward, problem, backend), *_choice(dispatch.backward_refusals, problem, backend))
 
 
-def _choice(
-    refusals: Callable[[str, Attention], list[str]], problem: Attention, backend: str | None
-) -> tuple[str | None, Reasons]:
+def _choice(refusals: dispatch.Refusals, problem: Attention, backend: str | None) -> tuple[str | None, Reasons]:
     reasons = {
         name: [*backends.refusals(name, problem.q.device, name == backend)] or refusals(name, problem)
         for name in backends.NAMES

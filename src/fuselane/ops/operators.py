@@ -8,15 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from fuselane.errors import UnsupportedError
 from fuselane.kernels.problems import ATTENTION_TENSORS, Attention, Backward
 from fuselane.ops import backends, dispatch
 from fuselane.ops.dispatch import InputGradients, Results
 
-_PLAIN = frozenset({type(None), Tensor, torch.nn.Parameter})
 _FIELDS = len(Attention._fields)
+_CONTIGUOUS = {"cu_seqlens_q", "cu_seqlens_k", "page_table", "kv_lens", "alibi_slopes", "sinks", "out", "lse", "d_lse"}
 _BIAS, _SINKS = Attention._fields.index("bias"), Attention._fields.index("sinks")
 
 
@@ -30,14 +38,13 @@ def run(problem: Attention, backend: str | None = None) -> Results:
     if forward_ad._current_level >= 0:
         _refuse_tangents(problem)
     differentiated = needs_gradients(problem)
-    if _is_plain(problem[:ATTENTION_TENSORS]):
-        if not differentiated:
-            return dispatch.forward(problem, backend)
-        out, lse = _Eager.apply(problem.q, problem.k, problem.v, problem.bias, problem.sinks, problem, backend)
-    else:
+    if not _is_plain(problem[:ATTENTION_TENSORS]):
         whole = problem._replace(return_lse=True) if differentiated else problem
         out, lse = _call(_FORWARD, _Transformed, *whole, backend, differentiated)
-    return out, lse if problem.return_lse else None
+        return out, lse if problem.return_lse else None
+    if differentiated:
+        return _apply_eager(problem.q, problem.k, problem.v, problem.bias, problem.sinks, problem, backend)
+    return dispatch.forward(problem, backend)
 
 
 def needs_gradients(problem: Attention) -> bool:
@@ -58,18 +65,15 @@ def _refuse_tangents(problem: Attention) -> None:
 
 def _is_plain(tensors: tuple) -> bool:
     """Whether the tensors hold real data, and nothing is tracing, transforming or watching operators."""
-    return not (
-        torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, tensors))
-        or tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
+        return False
+    for x in tensors:
+        if x is not None and type(x) is not Tensor and type(x) is not Parameter:
+            return False
+    return not (tensors[0].is_meta or _are_functorch_transforms_active() or _is_tracing())
 
 
-def _save(ctx: Any, problem: Attention, backend: str | None, out: Tensor, lse: Tensor) -> None:
+def _save(ctx: Any, problem: Attention, backend: str | None, out: Tensor, lse: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(out, lse, *problem[:ATTENTION_TENSORS])
     ctx.settings, ctx.backend = problem[ATTENTION_TENSORS:], backend
@@ -93,21 +97,25 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, of_bias: bo
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, problem: Attention, backend: Any) -> Results:
-        problem = problem if problem.return_lse else problem._replace(return_lse=True)
-        out, lse = dispatch.forward(problem, backend, True)
-        _save(ctx, problem, backend, out, lse)
-        return out, lse
+        whole = problem._replace(return_lse=True)
+        results = dispatch.forward(whole, backend, True)
+        _save(ctx, whole, backend, *results)
+        return results if problem.return_lse else (results[0], None)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple:
         return *_gradients(ctx, d_out, d_lse, *ctx.needs_input_grad[3:5]), None, None
 
 
+# Function.apply spends half its time getting ready for torch.func, whose calls do not come this way.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+
+
 # The operators' arguments begin with the fields of `Attention`. A result that was not asked for has no elements.
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out, lse = dispatch.forward(Attention(*arguments[:_FIELDS]), *arguments[_FIELDS:])
+    out, lse = dispatch.forward(_laid_out(Attention(*arguments[:_FIELDS])), *arguments[_FIELDS:])
     return out, _or_empty(lse, out)
 
 
@@ -117,7 +125,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, given = Attention(*arguments[:_FIELDS]), Backward(*arguments[_FIELDS:-2])
+    problem, given = _laid_out(Attention(*arguments[:_FIELDS])), _laid_out(Backward(*arguments[_FIELDS:-2]))
     return tuple(_or_empty(x, problem.q) for x in dispatch.backward(problem, given, *arguments[-2:]))
 
 
@@ -125,6 +133,15 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     problem, given, of_sinks = Attention(*arguments[:_FIELDS]), Backward(*arguments[_FIELDS:-2]), arguments[-1]
     inputs = *problem[:3], problem.bias if given.bias_gradient else None, problem.sinks if of_sinks else None
     return tuple(_or_empty(None, problem.q) if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+def _laid_out(record: Any) -> Any:
+    """With the strides that backends count on. An exported program, or vmap, may bring others than were checked."""
+    copies = {}
+    for name, x in zip(record._fields, record, strict=True):
+        if name in _CONTIGUOUS and x is not None and not x.is_contiguous():
+            copies[name] = x.contiguous()
+    return record._replace(**copies) if copies else record
 
 
 def _or_empty(x: Tensor | None, like: Tensor) -> Tensor:
@@ -173,7 +190,16 @@ class _TransformedBackward(torch.autograd.Function):
 
 
 def _call(operator: Callable, function: Any, *arguments: Any) -> Any:
-    return function.apply(*arguments) if torch._C._are_functorch_transforms_active() else operator(*arguments)
+    if not _are_functorch_transforms_active():
+        return operator(*arguments)
+    if is_dynamo_compiling():  # it cannot trace these Functions under a transform, but the stage after it can
+        given = {place: x for place, x in enumerate(arguments) if x is not None}  # torch 2.11 cannot pass on a None
+        return torch._dynamo.nonstrict_trace(_apply_transformed)(given, len(arguments))
+    return function.apply(*arguments)
+
+
+def _apply_transformed(given: dict[int, Any], count: int) -> Any:
+    return _Transformed.apply(*map(given.get, range(count)))
 
 
 def _register(name: str, signature: str, real: Callable, fake: Callable, function: Any) -> Callable:

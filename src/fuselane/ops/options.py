@@ -64,6 +64,20 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
         raise ArgumentError(f"{name} is on {x.device}; move it to {q.device}, where q is")
 
 
+def check_broadcast(name: str, x: Tensor, target: tuple[int, ...], axes: str) -> None:
+    shape = x.shape
+    fits = len(shape) <= len(target)
+    for axis in range(-len(shape), 0):
+        fits = fits and (shape[axis] == 1 or shape[axis] == target[axis])
+    if not fits:
+        raise ArgumentError(f"{name} has shape {list(shape)}; it must broadcast to [{axes}], here {list(target)}")
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """With axes of size 1 in front."""
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
 def _number(name: str, value: Any, advice: str) -> float:
     if not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; use {advice}")
@@ -94,10 +108,12 @@ def _window(window: object) -> Window:
 def _reach(side: Any, window: object) -> int | None:
     if side is None:
         return None
-    if type(side) is not int and (isinstance(side, bool) or not isinstance(side, Integral)):
+    if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, Integral)):
         raise ArgumentTypeError(f"window is {window!r}; each side must be a whole number, or None for unbounded")
     if side < 0:
         raise ArgumentError(f"window is {window!r}; each side must be 0 or more, or None for unbounded")
+    if isinstance(side, torch.SymInt):
+        return side  # type: ignore[return-value]
     return int(side) if side < _UNBOUNDED else None
 
 
@@ -115,15 +131,8 @@ def _mask(mask: Any, q: Tensor, k: Tensor) -> Tensor:
 def _per_score(name: str, x: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """A view with four axes, each of size 1 or of the scores' size."""
     batch, queries, heads, _ = q.shape
-    scores, shape = (batch, heads, queries, k.shape[1]), x.shape
-    fits = len(shape) <= 4
-    for size, full in zip(reversed(shape), reversed(scores), strict=False):
-        fits = fits and (size == full or size == 1)
-    if not fits:
-        raise ArgumentError(
-            f"{name} has shape {list(shape)}; it must broadcast to [batch, heads, queries, keys], here {list(scores)}"
-        )
-    return x if len(shape) == 4 else x[(None,) * (4 - len(shape))]
+    check_broadcast(name, x, (batch, heads, queries, k.shape[1]), "batch, heads, queries, keys")
+    return with_rank(x, 4)
 
 
 def _slopes(slopes: Any, q: Tensor, sequences: int) -> Tensor:
@@ -135,8 +144,7 @@ def _slopes(slopes: Any, q: Tensor, sequences: int) -> Tensor:
         )
     if slopes.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("alibi_slopes requires a gradient, and gets none; detach it, or learn a `bias` instead")
-    slopes = slopes.float().contiguous()
-    return slopes if len(shape) == 2 else slopes.unsqueeze(0)
+    return with_rank(slopes.float().contiguous(), 2)
 
 
 def _sinks(sinks: Any, q: Tensor) -> Tensor:

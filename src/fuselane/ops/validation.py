@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselane.errors import ArgumentError, ArgumentTypeError
+from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.kernels.problems import Attention
 from fuselane.ops.options import FLOATS, check_device, problem
 
@@ -68,11 +68,11 @@ def _operands(
     v_name: str = "v",
 ) -> tuple[Tensor, Tensor, Tensor, torch.Size, torch.Size]:
     """q, k and v in the dtype in which they are computed, and the shapes of q and k, which are slow to fetch."""
-    q_shape, k_shape, v_shape = _shape("q", q, q_axes), _shape(k_name, k, k_axes), _shape(v_name, v, k_axes)
+    q_shape, k_shape, v_shape = shape_of("q", q, q_axes), shape_of(k_name, k, k_axes), shape_of(v_name, v, k_axes)
     device = q.device
     if not device == k.device == v.device:
         raise ArgumentError(f"q, {k_name} and {v_name} are on {device}, {k.device} and {v.device}; use one device")
-    if torch._C._is_any_autocast_enabled():
+    if torch._C._is_any_autocast_enabled() or q.is_mps:  # torch's quick test leaves Apple's GPUs out
         q, k, v = _autocast(q, k, v, k_axes is _PAGES)
     dtype = q.dtype
     if dtype not in FLOATS or k.dtype is not dtype or v.dtype is not dtype:
@@ -111,17 +111,20 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if x.dtype is not dtype and x.is_floating_point() and x.dtype is not torch.float64 else x
 
 
-def _shape(name: str, x: object, axes: tuple[str, ...]) -> torch.Size:
+def shape_of(name: str, x: object, axes: tuple[str, ...]) -> torch.Size:
+    """A first axis of "..." stands for any number of axes."""
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"{name} is a {type(x).__name__}; it must be a tensor [{', '.join(axes)}]")
-    if len(shape := x.shape) != len(axes):
+    if x.is_nested:
+        raise UnsupportedError(f"{name} is a nested tensor; give its values and offsets to fuselane.attention_varlen")
+    if len(shape := x.shape) != len(axes) and not (axes[0] == "..." and len(shape) >= len(axes) - 1):
         raise ArgumentError(f"{name} has shape {list(shape)}; it must be [{', '.join(axes)}]")
     return shape
 
 
 def _indices(name: str, x: Tensor, axes: tuple[str, ...], q: Tensor) -> tuple[Tensor, int]:
     """As int32 with a last stride of 1, and its length."""
-    length = _shape(name, x, axes)[0]
+    length = shape_of(name, x, axes)[0]
     check_device(name, x, q)
     if x.dtype is not torch.int32:
         if x.dtype is not torch.int64:
