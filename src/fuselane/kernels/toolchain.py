@@ -1,6 +1,7 @@
 """Launching kernels: what a GPU offers, what differs between Triton versions, and compiling with no GPU."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +20,8 @@ TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Gluon is experimental, and a barrier misplaced by a new compiler gives wrong numbers rather than an error.
 PROVEN_ON_HOPPER = {(3, 6), (3, 8), (3, 9)}
+_TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+_AMD_WITH_MATRIX_CORES = re.compile(r"gfx(908|90a|942|950|1[1-9]\w\w)")  # CDNA, and RDNA 3 or later
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +95,11 @@ def refusals(backend: str, device: torch.device) -> list[str]:
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return ["Triton's launcher needs a C compiler: install gcc, or set CC"]
     major, minor = torch.cuda.get_device_capability(device)
+    if backend == "portable" and torch.version.hip:
+        arch = torch.cuda.get_device_properties(device).gcnArchName.split(":")[0]
+        return [] if _AMD_WITH_MATRIX_CORES.match(arch) else [f"it needs CDNA, or RDNA 3 or later, not {arch}"]
     if backend == "portable":
-        return [] if torch.version.hip or major >= 8 else [f"it needs sm80 or later, not sm{major}{minor}"]
+        return [] if major >= 8 else [f"it needs sm80 or later, not sm{major}{minor}"]
     if torch.version.hip or major != 9:
         return [f"it needs a Hopper GPU, not {torch.cuda.get_device_name(device)}"]
     if TRITON not in PROVEN_ON_HOPPER:
@@ -113,6 +119,8 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
         compiled = kernel.warmup(*args, grid=(programs,), **options)
         if compiled.metadata.shared > _absent.gpu.shared_bytes:  # as a launch would find
             raise OutOfResources(compiled.metadata.shared, _absent.gpu.shared_bytes, "shared memory")
+        if (columns := getattr(compiled.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise OutOfResources(columns, _TENSOR_MEMORY_COLUMNS, "tensor memory")
         _absent.compiled.append(compiled)
         return
     with on_device(device):
@@ -157,6 +165,24 @@ def on_nvidia_sm90() -> bool:
     return not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0)
 
 
+@triton.constexpr_function
+def _on_hopper() -> bool:
+    return on_nvidia_sm90() and not tl.target_info.cuda_capability_geq(10, 0)
+
+
+@triton.constexpr_function
+def _on_cdna() -> bool:
+    return not INTERPRETED and tl.target_info.is_hip() and tl.target_info.current_target().warp_size == 64
+
+
+@triton.jit
+def await_stores() -> None:
+    """Wait for all of this program's threads, so that one of them can release what the others stored."""
+    if _on_cdna():  # where a barrier leaves stores in flight, and a release waits only for its own wave's
+        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, False, 1)
+    tl.debug_barrier()
+
+
 @triton.jit
 def admit_next_kernel() -> None:
     """Let the stream's next kernel start as soon as it fits, so that its launch and weights overlap this one."""
@@ -182,6 +208,6 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 @triton.jit
 def settle(total: tl.tensor) -> tl.tensor:
     """Finish a loop's `dot` within its turn. Left in flight, wgmma can see the next turn's left operand."""
-    if on_nvidia_sm90():
+    if _on_hopper():
         total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
     return total

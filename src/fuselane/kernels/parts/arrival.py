@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from fuselane.kernels.toolchain import await_stores
+
 
 @triton.jit
 def is_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Count this program in. The last one sees what the others stored, and leaves the counter at zero."""
-    tl.debug_barrier()  # one thread counts for all
+    await_stores()  # one thread counts for all
     last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
     tl.store(counter, 0, last)
     return last
