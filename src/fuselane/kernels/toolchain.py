@@ -92,8 +92,12 @@ def refusals(backend: str, device: torch.device) -> list[str]:
         return [] if backend == "portable" else ["Triton's interpreter does not run Gluon"]
     if device.type != "cuda":
         return [f"it needs a CUDA or ROCm device, not {device.type}"]
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return ["Triton's launcher needs a C compiler: install gcc, or set CC"]
+    try:
+        _query(device)  # builds Triton's C helpers
+    except Exception as error:
+        return [f"Triton cannot build its launcher, which needs Python's headers and the GPU's driver: {error}"]
     major, minor = torch.cuda.get_device_capability(device)
     if backend == "portable" and torch.version.hip:
         arch = torch.cuda.get_device_properties(device).gcnArchName.split(":")[0]

@@ -42,7 +42,7 @@ from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
 _KEYS = gl.constexpr(128)
 _TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-STAGES, ORDER, REGS = 2, 0, (240, 24)
+_STAGES = gl.constexpr(2)  # a third fits, but is slower
 
 
 def backward(problem: Attention, given: Backward) -> Gradients:
@@ -59,7 +59,7 @@ def backward(problem: Attention, given: Backward) -> Gradients:
         q.device,
         *(field for x, rows in boxes for field in describe_rows(x, rows, 1)),
         *(given.lse, delta, plan, *extent, problem.group, reach(problem.left), reach(problem.right)),
-        *(options_of(problem), dim, STAGES, ORDER, *REGS),
+        *(options_of(problem), dim),
         num_warps=4,
         maxnreg=168,
     )
@@ -148,9 +148,7 @@ def _start_d_q(shared: Shared, turn: gl.tensor, ME: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _consume(
-    shared: Shared, results: gl.tuple, job: Job, options: Options, ME: gl.constexpr, ORDER: gl.constexpr
-) -> None:
+def _consume(shared: Shared, results: gl.tuple, job: Job, options: Options, ME: gl.constexpr) -> None:
     QUERIES: gl.constexpr = shared.seen.tiles.shape[1]
     DIM: gl.constexpr = shared.seen.tiles.shape[2]
     by_query: gl.constexpr = gl.SliceLayout(0, mma_layout(QUERIES))
@@ -186,21 +184,16 @@ def _consume(
         shared.d_scores.tiles.index(turn % 2 * 2 + ME).store(d_scores)
         meet(shared.d_scores.channel, turn)
         d_products = gl.convert_layout(d_scores, operand)
-        if ORDER == 0 or (ORDER == 2 and ME == 0):
-            next_d_k = warpgroup_mma(d_products, q, d_k, is_async=True)
-            d_q = _start_d_q(shared, turn, ME)
-            d_v, d_k, kept, d_products = warpgroup_mma_wait(2, (next_d_v, next_d_k, kept, d_products))
-            tma.store_wait(0)
-            release(shared.seen.channel, turn)
-            _add(shared, results, tile, warpgroup_mma_wait(0, (d_q,)), block, head, ME)
-        else:
-            d_q = _start_d_q(shared, turn, ME)
-            next_d_k = warpgroup_mma(d_products, q, d_k, is_async=True)
-            tma.store_wait(0)
-            d_v, d_q, kept = warpgroup_mma_wait(1, (next_d_v, d_q, kept))
-            _add(shared, results, tile, d_q, block, head, ME)
-            d_k, d_products = warpgroup_mma_wait(0, (next_d_k, d_products))
-            release(shared.seen.channel, turn)
+        d_q = _start_d_q(shared, turn, ME)
+        next_d_k = warpgroup_mma(d_products, q, d_k, is_async=True)
+        tma.store_wait(0)
+        d_v, d_q, kept = warpgroup_mma_wait(1, (next_d_v, d_q, kept))
+        shared.d_q.index(ME).store(d_q)
+        fence_async_shared()
+        square = _query_corner(results[0], tile, block * QUERIES + ME * (QUERIES - 64), head)
+        store_rows(results[0], square, shared.d_q.index(ME), True, ME * (128 - QUERIES))
+        d_k, d_products = warpgroup_mma_wait(0, (next_d_k, d_products))
+        release(shared.seen.channel, turn)
         block, member = _advance(job, block, member)
         turn += 1
 
@@ -212,17 +205,6 @@ def _consume(
     store_rows(results[1], _key_corner(results[1], tile, ME), k)
     store_rows(results[2], _key_corner(results[2], tile, ME), v)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _add(
-    shared: Shared, results: gl.tuple, tile: Tile, d_q: gl.tensor, block: gl.tensor, head: gl.tensor, ME: gl.constexpr
-) -> None:
-    QUERIES: gl.constexpr = shared.seen.tiles.shape[1]
-    shared.d_q.index(ME).store(d_q)
-    fence_async_shared()
-    first = _query_corner(results[0], tile, block * QUERIES + ME * (QUERIES - 64), head)
-    store_rows(results[0], first, shared.d_q.index(ME), True, ME * (128 - QUERIES))
 
 
 _STEPS = [f"{name}_step" for name in ("q", "d_out", "k", "v", "d_q", "d_k", "d_v")]
@@ -255,18 +237,15 @@ def _backward(
     group: gl.tensor,
     left: gl.tensor,
     right: gl.tensor,
-    opts: Options,
+    given: Options,
     DIM: gl.constexpr,
-    STAGES: gl.constexpr,
-    ORDER: gl.constexpr,
-    R0: gl.constexpr,
-    R1: gl.constexpr,
 ) -> None:
+    options = given
     QUERIES: gl.constexpr = q.block_type.shape[2]
     shared = Shared(
         open_stream(q.dtype, [4, 64, DIM], 1, 1),
-        open_stream(q.dtype, [STAGES * 2, QUERIES, DIM], STAGES, 2),
-        gl.allocate_shared_memory(gl.float32, [STAGES * 2, QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        open_stream(q.dtype, [_STAGES * 2, QUERIES, DIM], _STAGES, 2),
+        gl.allocate_shared_memory(gl.float32, [_STAGES * 2, QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         Stream(gl.allocate_shared_memory(q.dtype, [4, 64, QUERIES], _TILE), open_channel(2, 1, 2)),
         gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.NVMMASharedLayout(128, 32)),
     )
@@ -285,10 +264,10 @@ def _backward(
     results = Rows(d_q, d_q_step), Rows(d_k, d_k_step), Rows(d_v, d_v_step)
     gl.warp_specialize(
         [
-            (_consume, (shared, results, job, opts, 0, ORDER)),
-            (_consume, (shared, results, job, opts, 1, ORDER)),
-            (_produce, (shared, sources, (lse + first, delta + first, k_rows), job, opts)),
+            (_consume, (shared, results, job, options, 0)),
+            (_consume, (shared, results, job, options, 1)),
+            (_produce, (shared, sources, (lse + first, delta + first, k_rows), job, options)),
         ],
         [4, 1],
-        [R0, R1],
+        [240, 24],
     )

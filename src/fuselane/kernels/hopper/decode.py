@@ -143,7 +143,7 @@ def _decode(
     table_stride: gl.tensor,
     left: gl.tensor,
     right: gl.tensor,
-    opts: Options,
+    given: Options,
     GROUP: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     PADDED_DIM: gl.constexpr,
@@ -152,6 +152,7 @@ def _decode(
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
+    options = given
     admit_next_kernel()
     keys = open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
     streams = keys, open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
@@ -161,7 +162,7 @@ def _decode(
         await_inputs()
     gl.warp_specialize(
         [
-            (_consume, (streams, q, results, scratch, opts, extent, kv_lens, (left, right), GROUP, VALUE_DIM)),
+            (_consume, (streams, q, results, scratch, options, extent, kv_lens, (left, right), GROUP, VALUE_DIM)),
             (_produce, (streams, sources, paging, extent, kv_lens, (left, right), PAGE, SETTLED)),
         ],
         [1],

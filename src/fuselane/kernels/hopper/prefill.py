@@ -183,13 +183,14 @@ def _forward(
     packs_a_head: gl.tensor,
     left: gl.tensor,
     right: gl.tensor,
-    opts: Options,
+    given: Options,
     DIM: gl.constexpr,
     PAGE: gl.constexpr,
     KEYS: gl.constexpr,
     QUERY_STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
 ) -> None:
+    options = given
     shared = Shared(
         open_stream(q.dtype, [QUERY_STAGES * 2, 64, DIM], QUERY_STAGES, 2),
         gl.allocate_shared_memory(gl.int32, [QUERY_STAGES * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -203,8 +204,8 @@ def _forward(
     work = extent, plan, kv_lens, claims, tiles, packs_a_head
     gl.warp_specialize(
         [
-            (_consume, (shared, results, lse, extent, (left, right), opts, 0)),
-            (_consume, (shared, results, lse, extent, (left, right), opts, 1)),
+            (_consume, (shared, results, lse, extent, (left, right), options, 0)),
+            (_consume, (shared, results, lse, extent, (left, right), options, 1)),
             (_produce, (shared, sources, work, (page_table, table_stride, pages), (left, right), PAGE)),
         ],
         [4, 1],

@@ -17,10 +17,12 @@ _QUERY_STEP, _KEY_STEP = tl.constexpr(problems.QUERY_STEP), tl.constexpr(problem
 
 
 class Options(NamedTuple):
+    """A kernel must assign this to a name before using it. Triton 3.6 otherwise turns a 1 in a nested tuple to None."""
+
     scale: tl.tensor
     softcap: tl.tensor
     slopes: tl.tuple  # and their stride from sequence to sequence
-    bias: Strided
+    bias: Strided  # with no base, if there is none
     mask: Strided
     sinks: tl.tensor
     dropout: tl.tuple  # seed, threshold, gain
@@ -48,10 +50,10 @@ def options_of(problem: problems.Attention) -> Options:
     )
 
 
-def _by_pair(x: torch.Tensor | None, keys: int) -> Strided | None:
+def _by_pair(x: torch.Tensor | None, keys: int) -> Strided:
     """A mask or bias, with queries for rows and keys for columns. If all rows are one, their stride is None."""
     if x is None:
-        return None
+        return Strided(*[None] * len(Strided._fields))
     base, batch, head, row, column, _ = strided(x)
     return Strided(base, batch, row or None, head, column, keys * x.itemsize)
 
@@ -77,7 +79,7 @@ def _tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def softmax_scale(options: Options) -> tl.tensor:
     """What `absorb` and `reweigh` still have to multiply the results of `score` by. None with a bias."""
-    if options.bias is None:
+    if options.bias.base is None:
         return (options.scale if options.softcap is None and options.slopes is None else 1.0) * LOG2_E
 
 
@@ -88,16 +90,16 @@ def score(products: tl.tensor, options: Options, pairs: Pairs, dtype: tl.constex
     if options.softcap is not None:
         squashed = _tanh(products * (options.scale / options.softcap), dtype)
         scores, derivative = squashed * options.softcap, 1 - squashed * squashed
-    elif options.slopes is not None or options.bias is not None:
+    elif options.slopes is not None or options.bias.base is not None:
         scores *= options.scale
     if options.slopes is not None:  # rows outside every sequence have no keys, and no slope
         slope = tl.load(
             options.slopes[0] + tile.sequence.to(tl.int64) * options.slopes[1] + pairs.head, tile.keys > 0, 0
         )
         scores -= slope * tl.abs((pairs.query - tile.queries).to(tl.float32) - (pairs.key - tile.keys).to(tl.float32))
-    if options.bias is not None:
+    if options.bias.base is not None:
         scores += _look_up(options.bias, pairs).to(tl.float32)
-    if options.mask is not None:
+    if options.mask.base is not None:
         scores = tl.where(_look_up(options.mask, pairs), scores, float("-inf"))
     return scores, derivative
 

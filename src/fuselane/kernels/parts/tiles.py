@@ -14,6 +14,7 @@ from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
 _L2_BYTES = 6 << 20  # for the keys and values of tiles that run together; their queries and outputs pass through too
+_LAST_TILES = tl.constexpr(132)  # enough for every processor of a large GPU
 _PLAN_FIELDS = tl.constexpr(8)
 
 
@@ -132,10 +133,10 @@ def _plan(
 def _longest_first(index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, together: tl.tensor) -> tuple:
     """(column, block) of the index-th tile: `together` columns at a time, last block first, as it sees most keys.
 
-    The last group takes the remainder too. A small one would leave its longest tiles running alone.
+    The last group is larger. A small one would leave its longest tiles running alone.
     """
     together = clamp(together, 1, columns)
-    last = (columns // together - 1) * together
+    last = tl.maximum(columns - tl.maximum(together, _LAST_TILES // blocks), 0) // together * together
     first = tl.minimum(index // (together * blocks) * together, last)
     index -= first * blocks
     width = tl.where(first == last, columns - last, together)

@@ -105,7 +105,7 @@ def _read_levels(sources: Sources, at: tl.tensor, present: tl.tensor) -> tl.tens
 
 @triton.jit(do_not_specialize=[*Extent._fields, "group", "left", "right"])
 def _query_gradients(
-    sources: Sources,
+    given: Sources,
     out: Strided,
     d_lse: tl.tensor,
     d_q: tl.tensor,
@@ -123,6 +123,7 @@ def _query_gradients(
 ) -> None:
     admit_next_kernel()
     await_inputs()
+    sources = given
     extent, options = Extent(sequences, q_rows, k_rows, packs, cached_keys), sources.options
     tile = find_tile(tl.program_id(0), extent, plan, None, SHAPE.rows, 1)
     if tile.queries == 0:
@@ -164,7 +165,7 @@ def _query_gradients(
 
 @triton.jit(do_not_specialize=[*Extent._fields, "group", "left", "right"])
 def _key_gradients(
-    sources: Sources,
+    given: Sources,
     d_k: tl.tensor,
     d_v: tl.tensor,
     plan: tl.tensor,
@@ -182,6 +183,7 @@ def _key_gradients(
     """Scores are transposed, keys down and queries across, so that they feed the sums straight from registers."""
     admit_next_kernel()
     await_inputs()
+    sources = given
     extent, options = Extent(sequences, q_rows, k_rows, packs, cached_keys), sources.options
     by_key = find_keys(tl.program_id(0), extent, plan, SHAPE.rows)
     tile = exchanged(by_key)
@@ -229,7 +231,7 @@ _SIZES = ["batches", "heads", "queries", "keys"]
 
 @triton.jit(do_not_specialize=[*_SIZES, *(f"bias_{size}" for size in _SIZES), "group", "left", "right"])
 def _bias_gradient(
-    sources: Sources,
+    given: Sources,
     d_bias: tl.tensor,
     batches: tl.tensor,
     heads: tl.tensor,
@@ -248,6 +250,7 @@ def _bias_gradient(
     """A program owns a square of the bias, and goes through all the scores that it was broadcast to."""
     admit_next_kernel()
     await_inputs()
+    sources = given
     SIDE: tl.constexpr = SHAPE.rows
     key_block, key_blocks_, rest = _covered(tl.program_id(0), bias_keys, keys, SIDE)
     query_block, query_blocks, rest = _covered(rest, bias_queries, queries, SIDE)

@@ -156,7 +156,7 @@ def _forward(
     q: Strided,
     k: Strided,
     v: Strided,
-    opts: Options,
+    given: Options,
     results: tl.tuple,
     plan: tl.tensor,
     page_table: tl.tensor,
@@ -177,7 +177,7 @@ def _forward(
     admit_next_kernel()
     await_inputs()
     extent = Extent(sequences, q_rows, k_rows, packs, cached_keys)
-    sources = Sources(q, k, v, (page_table, table_stride, pages), (left, right), opts)
+    sources = Sources(q, k, v, (page_table, table_stride, pages), (left, right), given)
     row, column, dim = tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.value_dim), elements(v, v.width)
     if scratch is None:
         tile = find_tile(tl.program_id(0), extent, plan, kv_lens, SHAPE.rows, SHAPE.group)
