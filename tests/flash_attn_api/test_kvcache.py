@@ -138,8 +138,7 @@ def test_what_the_host_can_see_is_refused_before_any_write(randn, ints, layout, 
     assert torch.equal(step.caches.nan_to_num(9), before.nan_to_num(9))
 
 
-def test_a_full_block_table_is_a_runtime_error_on_request(randn, ints, monkeypatch):
-    monkeypatch.setenv("FUSELANE_CHECK_INDICES", "1")
+def test_a_full_block_table_is_a_runtime_error(randn, ints):
     with pytest.raises(RuntimeError, match="block_table"):
         Step(randn, ints, "paged").run(cache_seqlens=ints([0, 48, 0]))
 

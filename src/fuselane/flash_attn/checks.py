@@ -38,13 +38,14 @@ def check_indices(name: str, x: Tensor, device: torch.device, **axes: int | None
         raise ArgumentTypeError(f"{name} is {x.dtype}; use int32 or int64")
 
 
-def readable(x: Tensor) -> bool:
-    """Whether to look at the values of tensors on x's device. On a GPU that waits, so it is done only on request."""
+def readable(x: Tensor, worth_waiting: bool = False) -> bool:
+    """Whether to look at the values of tensors on x's device. On a GPU that waits, so it needs a reason."""
     if torch.compiler.is_compiling():
         return False
     if not x.is_cuda:
         return x.is_cpu
-    return os.environ.get("FUSELANE_CHECK_INDICES") == "1" and not torch.cuda.is_current_stream_capturing()
+    wanted = worth_waiting or os.environ.get("FUSELANE_CHECK_INDICES") == "1"
+    return wanted and not torch.cuda.is_current_stream_capturing()
 
 
 def check_range(name: str, x: Tensor | int, highest: int, given: str) -> None:

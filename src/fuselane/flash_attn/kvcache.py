@@ -39,8 +39,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Attention over a cache, to which k and v are first appended in place. It has no gradient.
 
-    A length or index that is out of range raises if it is an int or on the CPU. A GPU is not waited for: there, a
-    token that has no place is dropped, and only its own sequence's output is affected.
+    A length or index that is out of range raises if it is an int or on the CPU. So does a length beyond `block_table`,
+    outside a CUDA graph. Otherwise a token that has no place is dropped, and only its own sequence is affected.
 
     Args:
         q: [batch, queries, heads, dim].
@@ -162,10 +162,9 @@ def _check_values(
     holder = "k_cache" if table is None else "block_table"
     if new > (capacity if pages else 0):
         raise BoundsError(f"k has {new} tokens; a row of {holder} has room for {capacity if pages else 0}")
-    known = readable(cache.k)
-    if known or not isinstance(starts, Tensor):
+    if not isinstance(starts, Tensor) or readable(starts, worth_waiting=table is not None):  # as flash-attn does
         check_range("cache_seqlens", starts, capacity - new, f"{new} new tokens and {capacity} in a row of {holder}")
-    if not known:
+    if not readable(cache.k):
         return
     if batch_idx is not None:
         rows = pages if table is None else len(table)
