@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from fuselane.cli import bench, chat, eval, generate, info, onnx, quantize
+from fuselane.cli import bench, chat, compile, eval, generate, info, onnx, quantize
 from fuselane.cli.console import report, results
 from fuselane.errors import FuselaneError
 
@@ -22,6 +22,7 @@ app.command()(chat.chat)
 app.command()(quantize.quantize)
 app.command("eval")(eval.evaluate)
 app.command()(info.info)
+app.command("compile")(compile.compile_kernels)
 app.add_typer(onnx.app, name="onnx")
 app.add_typer(bench.app, name="bench")
 

@@ -9,6 +9,7 @@ from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.portable.pointwise import apply_gate, normalize, rotate
+from fuselane.kernels.portable.settings import Settings, vendor_options
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, dot, gpu_of, launch, settle
 
@@ -32,11 +33,20 @@ def linear(product: Product) -> Tensor:
     return (residual if product.bias is None else residual.add_(product.bias)).addmm_(x, weight.T)
 
 
+def _tile(x: Tensor) -> tuple[int, Settings]:
+    """A program's tokens, and its settings: its rows are outputs, and it steps through the inputs."""
+    amd = gpu_of(x.device).target.backend == "hip"  # which loads ahead through registers, and may have only 64 KB
+    stages = 2 if amd else 3
+    if x.dtype == torch.float32:
+        return 16, Settings(32, 32, 4, stages)
+    if len(x) <= 256:
+        return 16 if len(x) <= 16 else 64, Settings(64, 128, 4, stages)
+    return 128, Settings(64, 64, 4, stages) if amd else Settings(128, 64, 8, stages)
+
+
 def _int4_linear(x: Tensor, weight: Int4Weight, product: Product) -> Tensor:
     tokens, outputs = x.shape[0], weight.shape[0]
-    wide = x.dtype == torch.float32
-    tile_tokens = 16 if tokens <= 16 or wide else 64 if tokens <= 256 else 128
-    rows, chunk = (32, 32) if wide else (128, 64) if tile_tokens == 128 else (64, 128)
+    tile_tokens, (rows, chunk, warps, stages) = _tile(x)
     tiles = -(-tokens // tile_tokens) * -(-outputs // rows)
     # With few tiles, programs split the inputs until every processor has some, but keep a few chunks each.
     wanted = min(4 * gpu_of(x.device).processors // tiles, weight.inputs // chunk // 4, 8) if tokens <= 64 else 1
@@ -49,8 +59,9 @@ def _int4_linear(x: Tensor, weight: Int4Weight, product: Product) -> Tensor:
         *(x, weight.words, weight.packed_groups(), product.bias, product.residual, out),
         *(split_scratch(tiles, splits, rows * tile_tokens, x.device), tokens),
         *(weight.inputs, outputs, weight.group_size, product.gated, tile_tokens, rows, chunk, splits),
-        num_warps=8 if tile_tokens == 128 else 4,
-        num_stages=3,
+        num_warps=warps,
+        num_stages=stages,
+        **vendor_options(x.device),
     )
     return out
 
