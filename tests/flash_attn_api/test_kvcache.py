@@ -193,7 +193,7 @@ def test_no_value_is_read_and_the_cache_is_not_copied(layout, padding, monkeypat
     [
         ("rows", "cache_seqlens", [0, 48, 17]),
         ("rows", "cache_seqlens", [0, -7, 17]),
-        ("paged", "cache_seqlens", [0, 2**31 - 1, 17]),
+        ("indexed", "cache_seqlens", [0, 2**31 - 1, 17]),
         ("indexed", "cache_batch_idx", [3, 4, 2]),
         ("indexed pages", "cache_batch_idx", [2, -1, 1]),
         ("paged", "block_table", [TABLE[0], [-1, 2**30, 10], TABLE[2]]),
