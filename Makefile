@@ -7,7 +7,7 @@ OLD_RUNTIME := .venv/onnxruntime-1.24
 WORKERS := OMP_NUM_THREADS=1
 PYTEST := -m pytest -q -n logical --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test lint test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu
+.PHONY: demo test lint test-targets test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu
 .NOTPARALLEL:
 
 demo: .venv/.installed
@@ -16,7 +16,7 @@ demo: .venv/.installed
 		-p "Write a Python function that reverses a string." \
 		-p "I have eggs, flour, milk and half an hour before my guests arrive. Suggest one thing that I could cook."
 
-test: lint test-interpreter test-old-triton test-old-onnxruntime test-cpu
+test: lint test-interpreter test-old-triton test-old-onnxruntime test-cpu test-targets
 
 lint: .venv/.installed-extras
 	$(BIN)/ruff check .
@@ -27,6 +27,9 @@ lint: .venv/.installed-extras
 # This also compiles every kernel for the H100, which needs no GPU.
 test-cpu: .venv/.installed-extras
 	$(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu"
+
+test-targets: .venv/.installed-extras
+	$(WORKERS) $(BIN)/fuselane compile --target all
 
 test-interpreter: .venv/.installed-extras
 	TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) -m "not gpu" tests/ops tests/kernels
