@@ -17,8 +17,9 @@ def info() -> None:
     print(f"fuselane {fuselane.__version__}")
     print(f"python {platform.python_version()}")
     print(f"torch {torch.__version__}")
+    distributions = metadata.packages_distributions()  # ROCm's Triton is installed under another name
     for package in ("triton", "transformers"):
-        print(package, next((found.version for found in metadata.distributions(name=package)), "is not installed"))
+        print(package, next(map(metadata.version, distributions.get(package, [])), "is not installed"))
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in [*gpus, torch.device("cpu")]:
