@@ -6,23 +6,10 @@ import weakref
 import pytest
 import torch
 
+from tests.attention_cases import draw, length
 from tests.reference import assert_attention, offsets, paginate
 
 LAYOUTS = ["dense", "ragged", "paged", "decode"]
-
-
-def length(rng, most):
-    """Often on or beside the edge of a tile."""
-    return min(most, rng.choice([rng.randint(1, most), rng.choice([16, 32, 64, 128, 256]) + rng.randint(-1, 1)]))
-
-
-def draw(rng, layout, most):
-    """(queries, keys) of a few sequences."""
-    if layout == "decode":
-        return [(1, length(rng, 3 * most)) for _ in range(rng.randint(1, 4))]
-    queries = [length(rng, most) for _ in range(rng.randint(1, 3))]
-    pairs = [(n, rng.choice([n, length(rng, most)])) for n in queries]
-    return pairs[:1] * len(pairs) if layout == "dense" else pairs
 
 
 @pytest.mark.parametrize("seed", range(12))

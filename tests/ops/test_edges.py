@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.attention_cases import dirty_the_allocator
 from tests.reference import assert_attention, attend, offsets, paginate
 
 
@@ -10,12 +11,6 @@ def counting(on, queries, keys):
     """Equal scores and values 0, 1, 2, ..., so each output is the mean position of the keys that it saw."""
     q, k, v = on.qkv(queries, keys)
     return q * 0, k, v * 0 + torch.arange(keys, device=on.device)[:, None, None]
-
-
-def dirty_the_allocator(like):
-    """Make it likely that the next tensor of this size starts out as NaN."""
-    for _ in range(3):
-        torch.full_like(like, torch.nan)
 
 
 @pytest.mark.parametrize("layout", ["dense", "ragged", "paged"])
@@ -56,6 +51,19 @@ def test_unused_cache_rows_and_table_entries_may_hold_anything(on, layout):
         assert_attention(rows, *sequence, causal=True)
 
 
+@pytest.mark.parametrize("queries", [1, 3, 20])
+def test_a_plain_cache_is_one_page_for_each_sequence(on, queries):
+    """The cache is [sequences, heads, capacity, dim], and NaN past each length."""
+    lengths, rows = [1, 45, 45], [2, 0, 1]
+    qs, ks, vs = zip(*(on.qkv(queries, n) for n in lengths), strict=True)
+    k_cache, v_cache = on.randn(2, 3, 2, 50, 64).fill_(torch.nan).transpose(2, 3)
+    for row, k, v in zip(rows, ks, vs, strict=True):
+        k_cache[row, : len(k)], v_cache[row, : len(v)] = k, v
+    outs, lses = on.paged(torch.stack(qs), k_cache, v_cache, on.ints(rows)[:, None], on.ints(lengths), return_lse=True)
+    for out, lse, *sequence in zip(outs, lses, qs, ks, vs, strict=True):
+        assert_attention(out, *sequence, lse, causal=True)
+
+
 @pytest.mark.parametrize("layout", ["dense", "ragged", "paged", "decode"])
 def test_nan_stays_in_its_own_sequence(on, layout):
     n = 1 if layout == "decode" else 21
@@ -76,6 +84,7 @@ def test_a_late_high_score_outweighs_all_before_it(on):
     on.check("decode", [(q[-1:], k, v)])
 
 
+@pytest.mark.usefixtures("returned_memory")
 @pytest.mark.parametrize("layout", ["dense", "ragged", "decode"])
 def test_offsets_past_int32(on, layout):
     """The third row along the first axis starts at element 2^31. The memory between is never touched."""
@@ -96,6 +105,7 @@ def test_offsets_past_int32(on, layout):
     assert_attention(out, q, k, v)
 
 
+@pytest.mark.usefixtures("returned_memory")
 @pytest.mark.parametrize("layout", ["dense", "ragged"])
 def test_more_sequences_than_a_grid_axis_holds(on, layout):
     if on.interpreted:
@@ -107,6 +117,16 @@ def test_more_sequences_than_a_grid_axis_holds(on, layout):
         steps = torch.arange(len(q) + 1, device=on.device)
         out, _ = on.ragged(*(x.flatten(0, 1) for x in (q, k, v)), steps * 9, steps * 3, return_lse=True)
     assert_attention(out.view_as(q), q, k, v)
+
+
+def test_more_sequences_decode_than_a_grid_axis_holds(on):
+    if on.interpreted:
+        pytest.skip("too slow for the interpreter")
+    dim = 4 if on.device.type == "cpu" else 64
+    q, (k, v) = on.randn(66_000, 4, dim), on.randn(2, 7, 16, 2, dim)
+    pages = torch.arange(len(q), device=on.device) % 7
+    out, _ = on.paged(q, k, v, pages[:, None], torch.full_like(pages, 3), return_lse=True)
+    assert_attention(out[:, None], q[:, None], k[pages, :3], v[pages, :3])
 
 
 @pytest.mark.parametrize("layout", ["fused", "mixed", "broadcast", "unaligned"])

@@ -48,8 +48,8 @@ def forward(block: Block) -> Result:
         )
         if problem.return_lse and addend is not None and not lse.all():  # the kernel gives an empty row 0
             lse.masked_fill_(addend.amax(-1) == -torch.inf, -torch.inf)
-    lse = _queries_first(block, lse[..., None])[..., 0] if problem.return_lse else None
-    return _queries_first(block, _trimmed(out, problem.v)), lse
+    out = _queries_first(block, _trimmed(out, problem.v))
+    return out, _queries_first(block, lse[..., None])[..., 0] if problem.return_lse else None
 
 
 def backward(block: Block, upstream: Upstream) -> Triple:
