@@ -116,9 +116,19 @@ def assert_near(name, ours, exact, theirs, times=2, floor=1e-6):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def assert_gradient(name, ours, exact, theirs):
+def assert_gradient(name, ours, exact, theirs, noise=0):
     """Gradients are long sums, and in fp32 their order alone moves the last three bits of the largest."""
-    assert_near(name, ours, exact, theirs, 3, 1e-6 * max(exact.abs().max(), 1) if exact.numel() else 0)
+    assert_near(name, ours, exact, theirs, 3, noise + 1e-6 * max(exact.abs().max(), 1) if exact.numel() else 0)
+
+
+def noise_of_sinks(exact, d_outs, sinks):
+    """What the last rounding of the outputs may add to the sinks' gradient, at about five standard deviations.
+
+    That gradient is one number for each head, too few for PyTorch's error to be a steady measure.
+    """
+    out, d_out, lse = torch.cat(exact["out"]), torch.cat(d_outs), torch.cat(exact["lse"], 1)
+    terms = (sinks - lse.T).exp()[..., None] * out * d_out
+    return torch.finfo(d_out.dtype).eps * terms.norm(dim=(0, 2)).max()
 
 
 def assert_lse(lse, exact, atol=1e-4):

@@ -10,7 +10,16 @@ from fuselane.errors import UnsupportedError
 from fuselane.ops import backends
 from tests.attention_cases import dirty_the_allocator
 from tests.interpreter import INTERPRETED
-from tests.reference import assert_gradient, assert_lse, assert_near, attend_each, differentiate, offsets, paginate
+from tests.reference import (
+    assert_gradient,
+    assert_lse,
+    assert_near,
+    attend_each,
+    differentiate,
+    noise_of_sinks,
+    offsets,
+    paginate,
+)
 
 
 class Target:
@@ -88,6 +97,9 @@ class Target:
         ours = self.gradients(layout, sequences, d_outs, d_lses, **options)
         exact, theirs = reference(seed=seed, wide=True), reference(seed=seed, dtype=sequences[0][0].dtype)
         runs = ours, exact, theirs
+        if "sinks" in options:
+            noise = noise_of_sinks(exact, d_outs, options["sinks"])
+            assert_gradient("d_sinks", *(run.pop("d_sinks")[0] for run in runs), noise)
         for results in zip(*(zip(run.pop("out"), run.pop("lse"), strict=True) for run in runs), strict=True):
             self._compare_results(*results, options)
         for name in ours:
