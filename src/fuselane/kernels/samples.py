@@ -41,7 +41,7 @@ def complete() -> list[Sample]:
 
 
 def _table_entries() -> Iterator[Sample]:
-    for dtype, dims in (bfloat16, (64, 128, 256, 512)), (float32, (128, 256, 512)):
+    for dtype, dims in (bfloat16, (64, 128, 256, 512)), (float32, (64, 128, 256, 512)):
         for dim in dims:
             yield from (_attention(call, dim, dtype) for call in ("forward", "paged decode"))
             if dim <= 256:

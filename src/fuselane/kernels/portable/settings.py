@@ -46,7 +46,7 @@ _SM80: Table = {
     "queries": {64: Settings(128, 64, 8, 3), 128: Settings(64, 32, 4, 2), 256: Settings(32, 32, 8, 2)},
     "keys": {64: Settings(128, 32, 8, 3), 128: Settings(64, 64, 8, 2), 256: Settings(32, 32, 8, 2)},
     "bias": {64: Settings(32, 32, 4, 1), 256: Settings(16, 16, 4, 1)},
-    "fp32": {128: Settings(16, 32, 4, 2), 256: Settings(16, 16, 4, 2), 512: Settings(16, 16, 8, 1)},
+    "fp32": {64: Settings(16, 32, 4, 2), 256: Settings(16, 16, 4, 2), 512: Settings(16, 16, 8, 1)},
 }
 # The same registers, with 99 KB of shared memory.
 _SM86: Table = _SM80 | {"forward": _SM80["forward"] | {256: Settings(32, 64, 8, 2)}}
@@ -80,18 +80,23 @@ _CDNA4: Table = _CDNA | {
 
 # Waves of 32 lanes with 256 registers, and 64 KB.
 _RDNA4: Table = {
-    "forward": {128: Settings(128, 64, 8, 1), 256: Settings(32, 32, 8, 1), 512: Settings(16, 16, 8, 1)},
+    "forward": {
+        64: Settings(128, 64, 8, 1),
+        128: Settings(128, 32, 8, 1),
+        256: Settings(32, 32, 8, 1),
+        512: Settings(16, 16, 8, 1),
+    },
     "decode": {128: Settings(16, 64, 4, 1), 256: Settings(16, 32, 8, 1), 512: Settings(16, 16, 8, 1)},
-    "queries": {64: Settings(128, 32, 8, 1), 128: Settings(128, 16, 8, 1), 256: Settings(32, 16, 8, 1)},
-    "keys": {64: Settings(128, 32, 8, 1), 128: Settings(32, 32, 8, 1), 256: Settings(16, 16, 8, 1)},
+    "queries": {64: Settings(128, 32, 8, 1), 128: Settings(128, 16, 8, 1), 256: Settings(16, 16, 8, 1)},
+    "keys": {64: Settings(128, 16, 8, 1), 128: Settings(32, 16, 8, 1), 256: Settings(16, 16, 8, 1)},
     "bias": {128: Settings(32, 32, 4, 1), 256: Settings(16, 16, 4, 1)},
     "fp32": {512: Settings(16, 16, 8, 1)},
 }
-# Both halves of a wave hold each operand, which doubles its registers. Past a head size of 128, every tile spills.
+# Both halves of a wave hold each operand, which doubles its registers. The widest heads spill at any tile size.
 _RDNA3: Table = _RDNA4 | {
     "forward": {64: Settings(128, 64, 8, 1), 128: Settings(128, 16, 8, 1), 512: Settings(16, 16, 8, 1)},
-    "decode": {64: Settings(16, 64, 4, 1), 128: Settings(16, 64, 8, 1), 512: Settings(16, 16, 8, 1)},
-    "queries": {64: Settings(128, 32, 8, 1), 128: Settings(32, 16, 8, 1), 256: Settings(16, 16, 8, 1)},
+    "decode": {64: Settings(16, 64, 4, 1), 128: Settings(16, 32, 8, 1), 512: Settings(16, 16, 8, 1)},
+    "queries": {64: Settings(128, 16, 8, 1), 128: Settings(32, 16, 8, 1), 256: Settings(16, 16, 8, 1)},
     "keys": {64: Settings(128, 16, 8, 1), 128: Settings(16, 16, 4, 1), 256: Settings(16, 16, 8, 1)},
     "bias": {64: Settings(32, 32, 4, 1), 256: Settings(16, 16, 4, 1)},
 }
