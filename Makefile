@@ -7,7 +7,7 @@ OLD_RUNTIME := .venv/onnxruntime-1.24
 WORKERS := OMP_NUM_THREADS=1
 PYTEST := -m pytest -q -n logical --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test lint test-targets test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu
+.PHONY: demo test lint test-targets test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu test-memcheck
 .NOTPARALLEL:
 
 demo: .venv/.installed
@@ -45,6 +45,12 @@ test-old-onnxruntime: .venv/.installed-extras $(OLD_RUNTIME)/.installed
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	HF_HUB_OFFLINE=1 $(WORKERS) $(PYTHON) $(PYTEST) -m gpu
+
+# Also needs NVIDIA's compute-sanitizer. Without torch's pool, each tensor is an allocation whose edges it can see.
+test-memcheck:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(WORKERS) compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--target-processes all --kernel-name 'regex=^_[a-z]' $(PYTHON) -m pytest -q -n 4 -m gpu tests/ops \
+		-k "not torch and (stay_inside or outside_every or empty_sequences or strides or options_together)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
