@@ -42,6 +42,8 @@ PAGED = {"q": Q[0, :2], "k_pages": K, "v_pages": K, "page_table": TABLE, "kv_len
         ({"bias": torch.ones(2, 8, 8)}, ArgumentError, r"bias has shape \[2, 8, 8\]"),
         ({"softcap": 0.0}, ArgumentError, "softcap is 0.0.*None for no cap"),
         ({"softcap": float("inf")}, ArgumentError, "softcap is inf"),
+        ({"softcap": 1e39}, ArgumentError, "softcap is 1e.39"),
+        ({"scale": 1e-50}, ArgumentError, "scale is 1e-50"),
         ({"softcap": "30"}, ArgumentTypeError, "softcap is a str"),
         ({"alibi_slopes": [0.5] * 4}, ArgumentTypeError, "alibi_slopes is a list"),
         ({"alibi_slopes": torch.ones(3, 4)}, ArgumentError, r"alibi_slopes has shape \[3, 4\].*\[4\] or \[2, 4\]"),

@@ -120,6 +120,14 @@ def test_a_repeated_geometry_reads_the_new_tensors(on_gpu_kernels, layout):
         on.check(layout, [on.qkv(*pair) for pair in pairs], causal=True)
 
 
+def test_a_repeated_geometry_through_the_launcher_of_triton(on_gpu_kernels, monkeypatch):
+    """As on AMD."""
+    monkeypatch.setattr("fuselane.kernels.replay.can_launch", lambda compiled: False)
+    monkeypatch.setattr("fuselane.ops.replays.known", {})
+    for _ in range(3):
+        on_gpu_kernels.check_gradients("ragged", [on_gpu_kernels.qkv(70, 200) for _ in range(2)], causal=True)
+
+
 def test_a_repeated_call_neither_confuses_nor_keeps_tensors(on_gpu_kernels):
     on = on_gpu_kernels
     q, k, v = on.qkv(77, 77, batch=[2], heads=(2, 2))

@@ -141,6 +141,17 @@ def test_inductor(function):
         assert_trains_alike(compiled, function, inputs(length, "cuda"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 150], ids=["decode", "prefill"])
+def test_inductor_captures_graphs(queries):
+    compiled = torch.compile(dense, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # a warm-up, a capture and replays
+        q, k, v = (
+            torch.randn(2, n, heads, 64, device="cuda").half() for n, heads in [(queries, 4), (900, 2), (900, 2)]
+        )
+        assert torch.equal(compiled(q, k, v), dense(q, k, v))
+
+
 def test_importing_is_light_and_may_happen_while_compiling():
     script = """if True:
         import sys, torch, fuselane

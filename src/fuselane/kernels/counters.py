@@ -4,6 +4,7 @@ Every kernel leaves its counters at zero, so they are cleared once rather than b
 """
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -47,9 +48,21 @@ def claim(count: int, device: torch.device) -> Tensor:
 def _for_stream(device: torch.device) -> Tensor:
     """Launches on one stream take turns, so they share. This also restocks for graphs, which a capture cannot."""
     if device not in _unclaimed or _unclaimed[device].numel() < _FOR_GRAPHS // 8:
-        _stocks.append(torch.zeros(_FOR_GRAPHS, dtype=torch.int32, device=device))
+        _stocks.append(_lasting_zeros(_FOR_GRAPHS, device))
         _unclaimed[device] = _stocks[-1]
     key = device, current_stream(device)
     if key not in _of_stream:
-        _of_stream[key] = torch.zeros(_FOR_A_STREAM, dtype=torch.int32, device=device)
+        _of_stream[key] = _lasting_zeros(_FOR_A_STREAM, device)
     return _of_stream[key]
+
+
+def _lasting_zeros(count: int, device: torch.device) -> Tensor:
+    """Allocated on another thread. While torch.compile warms up a graph, this one draws on the graph's pool."""
+    stream = torch.cuda.current_stream(device)
+
+    def allocate() -> Tensor:
+        with torch.cuda.stream(stream):
+            return torch.zeros(count, dtype=torch.int32, device=device)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(allocate).result()

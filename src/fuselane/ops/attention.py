@@ -119,8 +119,8 @@ def attention_paged(
     Args:
         q: [tokens, heads, dim]: one token a sequence, unless `cu_seqlens_q` is given.
             Or [sequences, queries, heads, dim], and the results are then laid out as those of `attention`.
-        k_pages, v_pages: [pages, page_size, kv_heads, dim]. Unused rows may hold anything.
-        page_table: [sequences, pages]: each sequence's pages in order. Unused entries may hold anything.
+        k_pages, v_pages: [pages, page_size, kv_heads, dim]. Rows past `kv_lens` may hold anything.
+        page_table: [sequences, pages]: each sequence's pages in order. Later entries may hold anything.
         kv_lens: [sequences]: the keys of each sequence, those of the new tokens included.
 
     Returns:

@@ -14,6 +14,7 @@ Window = tuple[int | None, int | None]
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _UNBOUNDED = 2**30  # no sequence is this long, and a position plus anything less still fits int32
+_SMALLEST, _LARGEST = 1e-18, 1e18  # for scale and softcap, so that their quotient fits fp32
 
 
 def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attention:
@@ -25,7 +26,7 @@ def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attenti
         deterministic = flag("deterministic", deterministic)
     if scale is None:
         scale = 1 / math.sqrt(dim)
-    elif not (type(scale) is float and 0 < scale < math.inf):
+    elif not (type(scale) is float and _SMALLEST <= scale <= _LARGEST):
         q, scale = _positive_scale(q, scale)
     left, right = (None, None) if window is None else _window(window)
     if mask is not None:
@@ -86,15 +87,15 @@ def _number(name: str, value: Any, advice: str) -> float:
 
 def _positive_scale(q: Tensor, scale: object) -> tuple[Tensor, float]:
     """Fused kernels mask and take maxima before they scale, so a scale's sign moves into q. That is exact."""
-    advice = "a finite number, or None for 1 / sqrt(dim)"
-    if not -math.inf < (value := _number("scale", scale, advice)) < math.inf:
+    advice = "0, a number of either sign from 1e-18 to 1e18, or None for 1 / sqrt(dim)"
+    if (value := _number("scale", scale, advice)) and not _SMALLEST <= abs(value) <= _LARGEST:
         raise ArgumentError(f"scale is {value}; use {advice}")
     return (q, value) if value > 0 else (-q, -value) if value < 0 else (q * 0, 1.0)
 
 
 def _softcap(softcap: object) -> float:
-    advice = "a finite number above 0, or None for no cap"
-    if not 0 < (value := _number("softcap", softcap, advice)) < math.inf:
+    advice = "a number from 1e-18 to 1e18, or None for no cap"
+    if not _SMALLEST <= (value := _number("softcap", softcap, advice)) <= _LARGEST:
         raise ArgumentError(f"softcap is {value}; use {advice}")
     return value
 

@@ -15,14 +15,16 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def refusals(problem: Attention) -> list[str]:
-    reasons, page = _limits(problem, 256), problem.page
+    reasons = _limits(problem, 256, problem[1:3] if problem.decoding else problem[:3])  # decode reads q by pointer
+    # The longest sequence decides whether a table is one page wide, and must not decide the others' bits.
+    page = problem.k.shape[1] if problem.deterministic and problem.page else problem.page
     if page is not None and page not in (16, 32, 64) and page % 128:
         reasons.append(f"it takes pages of 16, 32, 64 or a multiple of 128, not {page}")
     return reasons + (decode.refusals(problem) if problem.decoding else [])
 
 
 def backward_refusals(problem: Attention) -> list[str]:
-    reasons = _limits(problem, 128)
+    reasons = _limits(problem, 128, problem[:3])
     if problem.page_table is not None:
         reasons.append("it has no backward pass for a paged cache")
     if problem.deterministic:
@@ -30,13 +32,13 @@ def backward_refusals(problem: Attention) -> list[str]:
     return reasons
 
 
-def _limits(problem: Attention, widest: int) -> list[str]:
-    q, k, v, reasons = problem.q, problem.k, problem.v, problem.kernel_limits()
+def _limits(problem: Attention, widest: int, copied: tuple) -> list[str]:
+    q, v, reasons = problem.q, problem.v, problem.kernel_limits()
     if q.dtype not in (torch.float16, torch.bfloat16):
         reasons.append(f"it takes float16 or bfloat16, not {q.dtype}")
     if sizes := [size for size in (q.shape[3], v.shape[3]) if size > widest or size % 8]:
         reasons.append(f"it takes head sizes that are multiples of 8 up to {widest}, not {sizes[0]}")
-    if not (addressable(q) and addressable(k) and addressable(v)):
+    if not all(map(addressable, copied)):
         reasons.append("it takes contiguous heads on 16-byte boundaries, and batches a whole number of rows apart")
     if problem.mask is not None or problem.bias is not None:
         reasons.append("it takes no mask or bias")
