@@ -9,7 +9,7 @@ import triton
 
 
 class Resources(NamedTuple):
-    registers: int  # a thread's; on AMD, the vector ones, accumulators included
+    registers: int  # a thread's; on AMD, the vector ones, which from gfx90a on include the accumulators
     spilled_bytes: int  # a thread's
     shared_bytes: int
     matrix_instructions: int

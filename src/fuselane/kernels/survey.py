@@ -49,7 +49,9 @@ def plan(targets: Sequence[str], samples: Sequence[Sample]) -> list[Job]:
 def examine_all(jobs: Sequence[Job]) -> Iterator[list[Finding]]:
     """Each job's findings, in order. Processes share the work, since Triton's target is global."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ProcessPoolExecutor(min(cores, _MOST_WORKERS), multiprocessing.get_context("spawn")) as pool:
+    # A fork server's children skip Python's teardown, in which Triton 3.9 prints the objects that Gluon leaked.
+    context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    with ProcessPoolExecutor(min(cores, _MOST_WORKERS), context) as pool:
         try:
             yield from pool.map(examine, jobs)
         except BrokenProcessPool:
