@@ -1,12 +1,9 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuselane import FuselaneError
 from fuselane.flash_attn import flash_attn_with_kvcache, kvcache
-from fuselane.flash_attn.cache import Cache
 from tests.flash_attn_api.exact import assert_lse, assert_near, attend, rotate, tables
 
 CAPACITY, STARTS, PADDING = 48, [0, 45, 17], [0, 20, 17]
@@ -143,24 +140,24 @@ def test_a_full_block_table_is_a_runtime_error(randn, ints):
         Step(randn, ints, "paged").run(cache_seqlens=ints([0, 48, 0]))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.sampled_from(["rows", "indexed", "paged"]), st.integers(1, 4), st.data())
-def test_unchecked_writes_store_just_the_tokens_that_have_a_place(layout, tokens, data):
-    """What a GPU does with wrong values. The cache lies inside a larger buffer."""
-    columns, page_size = (2, 2) if layout == "paged" else (1, 4)
-    starts = data.draw(st.lists(st.integers(-5, 6) | st.just(2**31 - 1), min_size=3, max_size=3))
-    ids = data.draw(st.permutations(range(-3, 7)))[: 3 * columns] if layout != "rows" else [0, 1, 2]
-    table = torch.tensor(ids, dtype=torch.int32).view(3, columns)
-    buffer, new = torch.randn(2, 6, page_size + 2, 1, 2), torch.randn(2, 3, tokens, 1, 2)
-    expected = buffer.clone()
-    for i, start in enumerate(starts):
-        for position in range(max(start, 0), min(start + tokens, 4)):
-            if 0 <= (page := table[i, position // page_size]) < 4:
-                expected[:, 1 + page, 1 + position % page_size] = new[:, i, position - start]
-    batch_idx, block_table = table[:, 0] if layout == "indexed" else None, table if layout == "paged" else None
-    cache = Cache.of(*buffer[:, 1:-1, 1:-1], 3, batch_idx, block_table)
-    cache.write(*new, torch.tensor(starts)[:, None] + torch.arange(tokens))
-    assert torch.equal(buffer, expected)
+@pytest.mark.parametrize(("layout", "padding"), [("rows", None), ("paged", None), ("indexed", PADDING)])
+def test_a_compiled_step_appends_too(randn, ints, layout, padding):
+    step = Step(randn, ints, layout, padding=padding)
+    before, (cos, sin) = step.caches.clone(), tables(CAPACITY, 32, step.q)
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    out = compiled(step.q, *step.caches, step.k, step.v, cos, sin, **step.arguments)
+    q, k = (rotate(x, cos, sin, ints(STARTS)[:, None], True) for x in (step.q, step.k))
+    step.check(out, before, q=q, k=k)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_the_operator_declares_its_writes_and_refuses_a_token_without_a_place(randn, ints):
+    step = Step(randn, ints, "paged")
+    k_cache, v_cache = (cache.nan_to_num() for cache in step.caches)
+    rest = True, step.k, step.v, k_cache, v_cache, ints(TABLE), None, None, 1, 0, True
+    torch.library.opcheck(torch.ops.fuselane.append, (step.q, *tables(CAPACITY, 8, step.q), ints(STARTS), *rest))
+    with pytest.raises(FuselaneError, match="sequence 1 has no place"):
+        torch.ops.fuselane.append(step.q, None, None, ints([0, -1, 0]), *rest)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -172,8 +169,8 @@ def test_no_value_is_read_and_the_cache_is_not_copied(layout, padding, monkeypat
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             result = operator(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and not (operator.is_view or operator._schema.is_mutable):
-                made.append(result.numel())
+            if not operator.is_view:
+                made.extend(x.numel() for x in (result if isinstance(result, tuple) else [result]))
             return result
 
     step = Step(

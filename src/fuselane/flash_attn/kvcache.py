@@ -1,19 +1,41 @@
 """A step of decoding: rotate, append to the cache, attend over it."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, ArgumentTypeError
-from fuselane.flash_attn import conventions, rotation
-from fuselane.flash_attn.cache import Cache
-from fuselane.flash_attn.checks import BoundsError, check_device, check_indices, check_range, check_shape, readable
+from fuselane.flash_attn import cache, conventions
+from fuselane.flash_attn.checks import (
+    BoundsError,
+    check_angles,
+    check_device,
+    check_indices,
+    check_range,
+    check_shape,
+    readable,
+)
 from fuselane.flash_attn.conventions import WindowSize
+from fuselane.kernels.problems import NewTokens
 from fuselane.ops.attention import attention_paged
+from fuselane.ops.new_tokens import append
 
 
-@torch.no_grad()
+def _without_gradients(function: Callable) -> Callable:
+    """`torch.no_grad`, at no cost to a caller who is already inside it."""
+    unwatched = torch.no_grad()(function)
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (unwatched if torch.is_grad_enabled() else function)(*arguments, **options)
+
+    return call
+
+
+@_without_gradients
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -60,38 +82,39 @@ def flash_attn_with_kvcache(
 
     The other options are those of `flash_attn_func`.
     """
-    _check_tensors(q, k_cache, v_cache, k, v)
-    _check_addresses(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
-    window, new = conventions.window(window_size), 0 if k is None else k.shape[1]
-    cache = Cache.of(k_cache, v_cache, len(q), cache_batch_idx, block_table)
+    batch, new = _check_tensors(q, k_cache, v_cache, k, v)
+    capacity = _check_addresses(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     if cache_seqlens is None and k is not None:
         raise ArgumentError("cache_seqlens is None; with k and v, it must say where they go")
-    starts = cache.capacity if cache_seqlens is None else cache_seqlens
-    _check_values(cache, starts, new, cache_batch_idx, cache_leftpad, block_table)
-
-    positions = None
+    window, starts = conventions.window(window_size), capacity if cache_seqlens is None else cache_seqlens
+    advancing, checking = bool(causal or window), readable(q)
+    _check_lengths(k_cache, starts, new, capacity, block_table, checking)
+    if checking:
+        _check_places(k_cache, starts + new, capacity, cache_batch_idx, cache_leftpad, block_table)
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or rotary_cos is None or rotary_sin is None:
             raise ArgumentError("rotary_cos and rotary_sin go together, and with new k and v")
-        moving = q.shape[1] if causal or window else 1
-        positions = _positions(starts, max(moving, new), q)
-        turns = _turns(q, rotary_cos, rotary_sin, positions, cache.capacity)
-        q = rotation.rotate(q, turns[:, :moving], rotary_interleaved)
-        k = rotation.rotate(k, turns[:, :new], rotary_interleaved)
-    if k is not None and v is not None and k.numel():
-        if cache.in_order and not isinstance(starts, Tensor):
-            cache.write_run(k, v, starts)
-        else:
-            cache.write(k, v, _positions(starts, new, q) if positions is None else positions[:, :new])
+        if (rows := check_angles(q, rotary_cos, rotary_sin, "rotary_")) < capacity:
+            raise BoundsError(f"rotary_cos has {rows} rows; it needs {capacity}, as many as a sequence can hold")
+        if checking:
+            last = starts + (max(q.shape[1] - 1, 0) if advancing else 0)
+            check_range("the position of q", last, rows - 1, f"the {rows} rows of rotary_cos")
 
-    if isinstance(starts, Tensor):
-        lengths = starts + new if new else starts
+    lengths = starts if isinstance(starts, Tensor) else q.new_full((batch,), starts, dtype=torch.int32)
+    padding = cache_leftpad if cache_leftpad is not None and k_cache.numel() else None
+    if k is None and padding is None and (block_table is None) != (cache_batch_idx is None):  # nothing to work out
+        table: Any = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
     else:
-        lengths = q.new_full(q.shape[:1], starts + new, dtype=torch.int32)
-    if cache_leftpad is not None and k_cache.numel():
-        cache, lengths = cache.without_padding(cache_leftpad, lengths)
+        steps = (1, 0) if padding is None else cache.steps(k_cache, v_cache)
+        tokens = NewTokens(
+            q, rotary_cos, rotary_sin, lengths, bool(rotary_interleaved),
+            k, v, k_cache, v_cache, block_table, cache_batch_idx, padding, *steps, advancing,
+        )  # fmt: skip
+        q, table, lengths = append(tokens)
+        if padding is not None:
+            k_cache, v_cache = cache.as_rows(k_cache, v_cache)
     result = attention_paged(
-        *(q, cache.k, cache.v, cache.table, lengths),
+        *(q, k_cache, v_cache, table, lengths),
         causal=causal,
         scale=softmax_scale,
         window=window,
@@ -104,68 +127,71 @@ def flash_attn_with_kvcache(
     return (result[0], conventions.log_sum_exp(result[1])) if return_softmax_lse else result
 
 
-def _positions(starts: int | Tensor, count: int, q: Tensor) -> Tensor:
-    """int64 [batch, count]."""
-    if not isinstance(starts, Tensor):
-        return torch.arange(starts, starts + count, device=q.device).expand(len(q), -1)
-    return starts[:, None].long() if count == 1 else starts[:, None] + torch.arange(count, device=q.device)
-
-
-def _turns(q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, capacity: int) -> Tensor:
-    rotation.check_tables(q, cos, sin, "rotary_")
-    if len(cos) < capacity:
-        raise BoundsError(f"rotary_cos has {len(cos)} rows; it needs {capacity}, as many as a sequence can hold")
-    if readable(q):
-        check_range("the position of q", positions, len(cos) - 1, f"the {len(cos)} rows of rotary_cos")
-    return rotation.turns_of(*rotation.look_up(cos, sin, positions))
-
-
-def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> None:
-    check_shape("q", q, batch=None, queries=None, heads=None, dim=None)
-    check_shape("k_cache", k_cache, rows=None, length=None, kv_heads=None, dim=q.shape[3])
-    rows, length, kv_heads, dim = k_cache.shape
-    check_shape("v_cache", v_cache, rows=rows, length=length, kv_heads=kv_heads, dim=None)
-    tensors = [("k_cache", k_cache), ("v_cache", v_cache)]
+def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> tuple[int, int]:
+    """The batch and the number of new tokens."""
+    batch, _, _, dim = check_shape("q", q, batch=None, queries=None, heads=None, dim=None)
+    rows, length, kv_heads, _ = check_shape("k_cache", k_cache, rows=None, length=None, kv_heads=None, dim=dim)
+    v_dim = check_shape("v_cache", v_cache, rows=rows, length=length, kv_heads=kv_heads, dim=None)[3]
+    tensors, new = [("k_cache", k_cache), ("v_cache", v_cache)], 0
     if k is not None or v is not None:
-        check_shape("k", k, batch=len(q), tokens=None, kv_heads=kv_heads, dim=dim)
-        check_shape("v", v, batch=len(q), tokens=k.shape[1], kv_heads=kv_heads, dim=v_cache.shape[3])
+        new = check_shape("k", k, batch=batch, tokens=None, kv_heads=kv_heads, dim=dim)[1]
+        check_shape("v", v, batch=batch, tokens=new, kv_heads=kv_heads, dim=v_dim)
         tensors += ("k", k), ("v", v)
+    device, dtype = q.device, q.dtype
     for name, x in tensors:
-        check_device(name, x, q.device)
-        if x.dtype is not q.dtype:
-            raise ArgumentTypeError(f"{name} is {x.dtype}; it must be {q.dtype}, like q")
+        if x.dtype is not dtype or x.device != device:
+            check_device(name, x, device)
+            raise ArgumentTypeError(f"{name} is {x.dtype}; it must be {dtype}, like q")
+    return batch, new
 
 
 def _check_addresses(
     q: Tensor, k_cache: Tensor, starts: object, batch_idx: Tensor | None, padding: Tensor | None, table: Tensor | None
-) -> None:
-    batch, device = len(q), q.device
+) -> int:
+    """The tokens that one sequence can hold."""
+    batch, device = q.shape[0], q.device
     if isinstance(starts, Tensor):
         check_indices("cache_seqlens", starts, device, batch=batch)
     elif starts is not None and not hasattr(starts, "__index__"):
         raise ArgumentTypeError(f"cache_seqlens is a {type(starts).__name__}; use an int, or a tensor [batch]")
-    for name, x in ("cache_batch_idx", batch_idx), ("cache_leftpad", padding):
-        if x is not None:
-            check_indices(name, x, device, batch=batch)
+    if batch_idx is not None:
+        check_indices("cache_batch_idx", batch_idx, device, batch=batch)
+    if padding is not None:
+        check_indices("cache_leftpad", padding, device, batch=batch)
+    (rows, page_size, _, _), pages = k_cache.shape, 1
     if table is not None:
         check_indices("block_table", table, device, batch=batch if batch_idx is None else None, pages=None)
-    name, rows = ("k_cache", len(k_cache)) if table is None else ("block_table", len(table))
+        rows, pages = table.shape
     if rows < (needed := batch if batch_idx is None else min(batch, 1)):
-        raise BoundsError(f"{name} has {rows} rows; a batch of {batch} needs at least {needed}")
+        raise BoundsError(f"{_holder(table)} has {rows} rows; a batch of {batch} needs at least {needed}")
+    return pages * page_size
 
 
-def _check_values(
-    cache: Cache, starts: int | Tensor, new: int, batch_idx: Tensor | None, padding: Tensor | None, table: Tensor | None
+def _holder(table: Tensor | None) -> str:
+    return "k_cache" if table is None else "block_table"
+
+
+def _check_lengths(
+    k_cache: Tensor, starts: int | Tensor, new: int, capacity: int, table: Tensor | None, checking: bool
 ) -> None:
-    """Refuse, before anything is written, whatever the host can tell is out of range."""
-    (pages, page_size), capacity = cache.k.shape[:2], cache.capacity
-    holder = "k_cache" if table is None else "block_table"
-    if new > (capacity if pages else 0):
-        raise BoundsError(f"k has {new} tokens; a row of {holder} has room for {capacity if pages else 0}")
-    if not isinstance(starts, Tensor) or readable(starts, worth_waiting=table is not None):  # as flash-attn does
-        check_range("cache_seqlens", starts, capacity - new, f"{new} new tokens and {capacity} in a row of {holder}")
-    if not readable(cache.k):
-        return
+    """Like flash-attn, wait for a GPU's lengths if there is a table."""
+    if new > (room := capacity if k_cache.shape[0] else 0):
+        raise BoundsError(f"k has {new} tokens; a row of {_holder(table)} has room for {room}")
+    if checking or not isinstance(starts, Tensor) or (table is not None and readable(starts, worth_waiting=True)):
+        given = f"{new} new tokens and {capacity} in a row of {_holder(table)}"
+        check_range("cache_seqlens", starts, capacity - new, given)
+
+
+def _check_places(
+    k_cache: Tensor,
+    ends: int | Tensor,
+    capacity: int,
+    batch_idx: Tensor | None,
+    padding: Tensor | None,
+    table: Tensor | None,
+) -> None:
+    """Read the other indices, and refuse any that is out of range before anything is written."""
+    (pages, page_size), holder = k_cache.shape[:2], _holder(table)
     if batch_idx is not None:
         rows = pages if table is None else len(table)
         check_range("cache_batch_idx", batch_idx, rows - 1, f"the {rows} rows of {holder}")
@@ -173,7 +199,8 @@ def _check_values(
         check_range("cache_leftpad", padding, capacity, f"the {capacity} tokens in a row of {holder}")
     if table is not None:
         first = torch.arange(table.shape[1], device=table.device)[:, None] * page_size  # [pages, 1], against [batch]
-        used = first < starts + new
+        used = first < ends
         if padding is not None:
             used = used & (first + page_size > padding)
-        check_range("block_table", cache.table * used.T, max(pages - 1, 0), f"the {pages} pages of k_cache")
+        table = table if batch_idx is None else table[batch_idx]
+        check_range("block_table", table * used.T, max(pages - 1, 0), f"the {pages} pages of k_cache")

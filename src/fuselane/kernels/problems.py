@@ -135,6 +135,47 @@ class Gradients(NamedTuple):
     delta: Tensor
 
 
+class NewTokens(NamedTuple):
+    """Tokens to turn by the rotary angles of their positions, and to put in a cache. Token i stands at start + i.
+
+    `rotate` turns q alone. `append` turns q and k if there are angles, stores k and v, and tells how attention then
+    reads the cache: see `new_results`. Index tensors are int32 or int64, with a last stride of 1; other strides are
+    arbitrary. Indices are not trusted: a position outside the angles takes the nearest row, and a kernel drops a token
+    that has no place.
+    """
+
+    q: Tensor  # [batch, queries, heads, dim], or with cu_seqlens [1, tokens, heads, dim]
+    cos: Tensor | None = None  # [positions, pairs]; elements past 2 * pairs do not turn
+    sin: Tensor | None = None
+    starts: Tensor | None = None  # [sequences]; `rotate` takes None for zeros
+    interleaved: bool = False  # a pair is two neighbours, not elements j and j + pairs
+    # For `append`:
+    k: Tensor | None = None  # [batch, new tokens, kv_heads, dim]
+    v: Tensor | None = None
+    k_pages: Tensor | None = None  # [pages, page_size, kv_heads, dim]
+    v_pages: Tensor | None = None
+    page_table: Tensor | None = None  # [rows, pages of the longest]; without it, row r has page r alone
+    rows: Tensor | None = None  # [batch]: each sequence's row, if not its own number
+    padding: Tensor | None = None  # [batch]: the leading positions that attention must skip
+    page_step: int = 1  # with padding, attention reads pages of one token, numbered page * page_step + row * row_step
+    row_step: int = 0
+    advancing: bool = True  # if not, every query stands at the start
+    # For `rotate`:
+    cu_seqlens: Tensor | None = None  # [sequences + 1]; tokens outside every sequence stand at 0
+    conjugate: bool = False  # turn the other way
+    inplace: bool = False
+
+    def new_results(self) -> tuple[Tensor | None, Tensor | None, Tensor]:
+        """Those of `append`: q, a page table with -1 for no page, and the lengths. None where the input serves."""
+        assert self.k_pages is not None
+        q, table = self.q, None
+        if self.page_table is None or self.rows is not None or self.padding is not None:
+            pages = 1 if self.page_table is None else self.page_table.shape[1]
+            columns = pages if self.padding is None else pages * self.k_pages.shape[1]
+            table = q.new_empty(q.shape[0], columns, dtype=torch.int32)
+        return None if self.cos is None else q.new_empty(q.shape), table, q.new_empty(q.shape[0], dtype=torch.int32)
+
+
 @dataclass(frozen=True, slots=True)
 class Int4Weight:
     """The one in-memory form of a 4-bit matrix [outputs, inputs]: weight = (code - zero) * scale.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
-from fuselane.kernels.problems import Attention, Backward, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Attention, Backward, Int4Weight, NewTokens, Norm, Product, Rotation
 
 
 class Sample(NamedTuple):
@@ -106,3 +106,7 @@ def _launch_pointwise(backend: str) -> None:
         steps.apply_gate(halves(3, 8192), None)
         tokens.take_rows(halves(9, 4096), _ints(3))
         tokens.first_largest(halves(3, 128256), _ints(3))
+        new, x = _load(backend, "new_tokens"), halves(3, 1, 8, 128)
+        turned = NewTokens(x, halves(128, 64), halves(128, 64), _ints(3))
+        new.rotate(turned._replace(interleaved=True, cu_seqlens=_ints(4)))
+        new.append(turned._replace(k=x, v=x, k_pages=pages, v_pages=pages, page_table=_ints(3, 2), padding=_ints(3)))

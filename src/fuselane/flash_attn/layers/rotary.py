@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, UnsupportedError
-from fuselane.flash_attn import rotation
 from fuselane.flash_attn.checks import check_shape
 from fuselane.flash_attn.ops.triton.rotary import apply_rotary
+from fuselane.ops.torch_new_tokens import overwrite, turn
 
 
 def apply_rotary_emb(
@@ -38,7 +38,7 @@ apply_rotary_emb_func = apply_rotary_emb
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate x [..., heads, dim] by a row of cos and sin [..., pairs] for each token, in their common dtype."""
-    return rotation.rotate(x.to(torch.promote_types(x.dtype, cos.dtype)), rotation.turns_of(cos, sin), interleaved)
+    return turn(x.to(torch.promote_types(x.dtype, cos.dtype)), cos, sin, interleaved)
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -71,10 +71,14 @@ def apply_rotary_emb_qkv_(
         if odd or kv_heads < 0 or num_heads_q < 0:
             raise ArgumentError(f"num_heads_q is {num_heads_q}; qkv's {qkv.shape[2]} heads must be that + 2 * kv_heads")
         (q, k, v), join = qkv.split([num_heads_q, kv_heads, kv_heads], 2), torch.cat
+    if cos_k is None and sin_k is None and (qkv.ndim == 4 or qkv.is_contiguous()) and _no_gradient(qkv, cos, sin):
+        both = qkv.flatten(2, -2)[:, :, : q.shape[2] + k.shape[2]]  # a view, with the keys as more heads
+        apply_rotary(both, cos, sin, seqlen_offsets, interleaved=interleaved, inplace=True)
+        return qkv
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
     k = apply_rotary(k, cos_k, sin_k, seqlen_offsets, interleaved=interleaved)
-    return rotation.overwrite(qkv, join([q, k, v], 2))
+    return overwrite(qkv, join([q, k, v], 2))
 
 
 def apply_rotary_emb_kv_(
@@ -82,9 +86,16 @@ def apply_rotary_emb_kv_(
 ) -> Tensor:
     """Rotate the keys of kv [batch, length, 2, heads, dim] in place."""
     check_shape("kv", kv, batch=None, length=None, parts=2, heads=None, dim=None)
+    if _no_gradient(kv, cos, sin):
+        apply_rotary(kv[:, :, 0], cos, sin, seqlen_offsets, interleaved=interleaved, inplace=True)
+        return kv
     k, v = kv.unbind(2)
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
-    return rotation.overwrite(kv, torch.stack([k, v], 2))
+    return overwrite(kv, torch.stack([k, v], 2))
+
+
+def _no_gradient(*tensors: object) -> bool:
+    return not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors))
 
 
 class RotaryEmbedding(torch.nn.Module):
