@@ -110,15 +110,6 @@ def test_an_interrupt_loses_no_row(bench, monkeypatch):
     assert len(saved()) == 1
 
 
-@pytest.mark.parametrize("source", [["=tiny"], ["--random", "=tiny"]])
-def test_e2e(bench, source):
-    save_tiny("=tiny", tokenizer=False)
-    flags = ["--workload", "batch-1", "--weights", "int4", "--peer", "transformers", "--repeats", "1"]
-    assert bench("e2e", *source, *flags, "--csv", "rows.csv")[0] == 0
-    rows = [(row["engine"], row["weights"], row["model"], "error" in row) for row in saved("rows.csv")]
-    assert rows == [("fuselane", "int4", "'=tiny", False), ("transformers", "", "'=tiny", False)]
-
-
 def test_linear(bench):
     save_tiny("tiny", tokenizer=False)
     assert bench("linear", "tiny", "--tokens", "3", "--each", "--peer", "none", "--json", "rows.json")[0] == 0
@@ -147,8 +138,6 @@ def test_linear(bench):
         (["attention", "--input-csv", "in.csv", "--kv-heads", "2"], "leave out --kv-heads"),
         (["attention", "--input-csv", "in.csv"], "input CSV 'in.csv' does not exist"),
         (["linear", "llama-9"], "neither a config.json nor a preset"),
-        (["e2e"], "either a model or --random"),
-        (["e2e", "--random", "llama-3-8b", "--suite", "tpu"], "suite is 'tpu'"),
     ],
 )
 def test_bad_arguments(bench, arguments, message):

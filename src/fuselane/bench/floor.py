@@ -31,7 +31,7 @@ _CARDS = {
 
 def peak(card: str, sixteen_bit: bool, tflops: float | None, bandwidth: float | None) -> Peak | None:
     """The figures given, completed from those known for the card. None if none is given and not both are known."""
-    known = next((figures for pattern, figures in _CARDS.items() if fnmatchcase(card, pattern)), None)
+    known = _known(card)
     figures = {"--peak-tflops": tflops, "--peak-bandwidth": bandwidth}
     defaults = (None, None) if known is None else (known.tflops if sixteen_bit else None, known.terabytes_per_second)
     if tflops is None and bandwidth is None:
@@ -40,7 +40,22 @@ def peak(card: str, sixteen_bit: bool, tflops: float | None, bandwidth: float | 
     for (flag, given), default in zip(figures.items(), defaults, strict=True):
         if (value := default if given is None else given) is None:
             raise ArgumentError(f"the floor needs {flag} too, as it is not known for {card} in this dtype")
-        if not 0 < value < math.inf:
-            raise ArgumentError(f"{flag} is {value}; use a finite number above 0")
-        chosen.append(value)
+        chosen.append(_positive(flag, value))
     return Peak(*chosen)
+
+
+def bandwidth(card: str, given: float | None) -> float | None:
+    """In TB/s: the figure given, or else the one known for the card."""
+    if given is not None:
+        return _positive("--peak-bandwidth", given)
+    return None if (known := _known(card)) is None else known.terabytes_per_second
+
+
+def _known(card: str) -> Peak | None:
+    return next((figures for pattern, figures in _CARDS.items() if fnmatchcase(card, pattern)), None)
+
+
+def _positive(flag: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ArgumentError(f"{flag} is {value}; use a finite number above 0")
+    return value

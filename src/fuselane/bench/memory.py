@@ -1,8 +1,12 @@
-"""The memory that a call takes."""
+"""The memory that a call, or a process, takes."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
+from threading import Event, Thread
 
+import psutil
 import torch
 
 from fuselane.bench.timing import Call
@@ -22,6 +26,38 @@ def peak(call: Call, device: torch.device) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     call()
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def taken_on(gpu: torch.device) -> int:
+    """By every process, as the driver counts: contexts, graphs and each library's own allocations included."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    return total - free
+
+
+def resident(pid: int | None) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.NoSuchProcess:
+        return 0
+
+
+@contextmanager
+def watching(read: Callable[[], int]) -> Iterator[list[int]]:
+    """A list that gains a reading every 5 ms, and one at the end."""
+    readings, done = [], Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            readings.append(read())
+
+    watcher = Thread(target=watch)
+    watcher.start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        watcher.join()
+    readings.append(read())
 
 
 def require(nbytes: int, device: torch.device) -> None:

@@ -34,13 +34,11 @@ def _inert(value: Any) -> Any:
 def as_table(rows: Sequence[Row], figures: Mapping[str, str]) -> Table:
     """`figures` maps fields to headings. The last column is each row's time over that of its case's first row."""
     figures = {name: text for name, text in figures.items() if any(row.get(name) is not None for row in rows)}
-    headings = (Column(heading, justify="right") for heading in [*figures.values(), "relative time"])
+    headings = (Column(heading, justify="right", overflow="fold") for heading in [*figures.values(), "relative time"])
     table = Table(Column("case", overflow="fold"), Column("engine", overflow="fold"), *headings, box=box.SIMPLE_HEAD)
-    firsts: dict[str, Row] = {}
-    for row in rows:
-        first = firsts.setdefault(row["case"], row)
+    for first, row in [(members[0], row) for members in by_case(rows).values() for row in members]:
         if "error" in row:
-            cells = ["failed"]
+            cells = [row["status"]]
         else:
             ratio = "" if "error" in first else f"{row['seconds'] / first['seconds']:.2f}"
             cells = [*(figure(row.get(name)) for name in figures), ratio]

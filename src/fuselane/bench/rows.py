@@ -13,7 +13,11 @@ import torch
 import fuselane
 from fuselane.errors import ArgumentError
 
-Row = dict[str, Any]  # always has "case" and "engine"; has "error" in place of figures if it failed
+Row = dict[str, Any]  # always has "case" and "engine"; has "status" and "error" in place of figures if it failed
+
+FAILED, OUT_OF_MEMORY = "failed", "out of memory"
+# torch on a CPU, and ONNX Runtime, tell of it only in words.
+_SHORTAGES = ("out of memory", "DefaultCPUAllocator", "Failed to allocate memory", "bad_alloc")
 
 
 @contextmanager
@@ -22,6 +26,8 @@ def recording_failure(row: Row) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        short = isinstance(error, MemoryError) or any(words in str(error) for words in _SHORTAGES)
+        row["status"] = OUT_OF_MEMORY if short else FAILED
         row["error"] = f"{type(error).__name__}: {error}"
 
 
@@ -33,15 +39,19 @@ def environment(device: torch.device) -> Row:
         "threads": None if on_gpu else torch.get_num_threads(),
         "fuselane": fuselane.__version__,
         "torch": str(torch.__version__),
-        "triton": _version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
-        "transformers": _version("transformers"),
+        "triton": version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
+        "transformers": version("transformers"),
         "cudnn": torch.backends.cudnn.version() if on_gpu and not rocm else None,  # on ROCm it is MIOpen's
         "rocm": rocm if on_gpu else None,
     }
 
 
-def _version(*names: str) -> str | None:
+def version(*names: str) -> str | None:
     return next((found.version for name in names for found in metadata.distributions(name=name)), None)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_ours(row: Row) -> bool:

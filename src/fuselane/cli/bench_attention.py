@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fuselane.cli import options
-from fuselane.cli.bench_options import Csv, Json, choose_peers, place
-from fuselane.cli.bench_output import File, row_files, show
+from fuselane.cli.bench_options import Csv, Json, PeakBandwidth, PeakTflops, Plot, choose_peers, place
+from fuselane.cli.bench_output import File, plot_file, row_files, show
 from fuselane.cli.console import report
 from fuselane.errors import ArgumentError
 
@@ -42,27 +42,25 @@ def attention(
     peer: Annotated[list[str] | None, Option(help=_PEER)] = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
-    peak_tflops: Annotated[float | None, Option(help="The device's TFLOP/s, for the floor.")] = None,
-    peak_bandwidth: Annotated[float | None, Option(help="The device's TB/s, for the floor.")] = None,
+    peak_tflops: PeakTflops = None,
+    peak_bandwidth: PeakBandwidth = None,
     json: Json = None,
     csv: Csv = None,
-    plot: Annotated[Path | None, Option(help="Also draw the rows in this PNG, SVG or PDF file.")] = None,
+    plot: Plot = None,
     input_csv: Annotated[Path | None, _INPUT] = None,
     output_csv: Annotated[Path | None, _OUTPUT] = None,
 ) -> None:
     """Attention: forward, backward, ragged, and decode over pages. Shape flags change every chosen case."""
     from fuselane.bench import attention as benchmark
     from fuselane.bench import floor
-    from fuselane.bench.attention import chart, rocm_csv, suites
+    from fuselane.bench.attention import rocm_csv, suites
     from fuselane.bench.attention.cases import parse
     from fuselane.bench.rows import environment, select
 
     chosen_dtype, chosen_device = place(dtype, device)
     changes = _given(layout=layout, heads=heads, kv_heads=kv_heads, dim=dim, causal=causal, window=window)
     changes |= _given(page_size=page_size, bias=bias, dropout=dropout, measure=measure)
-    files = row_files(json, csv)
-    if plot is not None:
-        files.append(File(plot, chart.renderer(plot), slow=True))
+    files = row_files(json, csv) + plot_file(plot, benchmark.CHART)
     if output_csv is not None and (input_csv is None or len(backend or []) > 1):
         raise ArgumentError("--output-csv needs --input-csv, and one backend; use --csv for the rows of any run")
 

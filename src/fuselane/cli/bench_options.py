@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 Json = Annotated[Path | None, Option("--json", help="Also write the rows to this JSON file.")]
 Csv = Annotated[Path | None, Option("--csv", help="Also write the rows to this CSV file.")]
+Plot = Annotated[Path | None, Option(help="Also draw the rows in this PNG, SVG or PDF file.")]
+PeakTflops = Annotated[float | None, Option(help="The device's TFLOP/s, for the floor.")]
+PeakBandwidth = Annotated[float | None, Option(help="The device's TB/s, for the floor.")]
 
 
 def place(dtype: str | None, device: str | None, stored: Any = None) -> tuple["torch.dtype", "torch.device"]:

@@ -4,12 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
 from fuselane.cli.console import report
 from fuselane.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from fuselane.bench.chart import Chart
 
 Rows = Sequence[dict[str, Any]]
 
@@ -30,6 +33,12 @@ def row_files(json: Path | None, csv: Path | None) -> list[File]:
     return [File(path, render) for path, render in [(json, as_json), (csv, as_csv)] if path is not None]
 
 
+def plot_file(path: Path | None, chart: "Chart") -> list[File]:
+    from fuselane.bench.chart import renderer
+
+    return [] if path is None else [File(path, renderer(chart, path), slow=True)]
+
+
 def show(
     results: Iterable[dict[str, Any]], figures: Mapping[str, str], files: Sequence[File], source: Path | None = None
 ) -> None:
@@ -37,7 +46,6 @@ def show(
 
     No file may replace `source`, which the command has read.
     """
-    from fuselane.bench.report import figure
     from fuselane.bench.rows import is_ours
 
     _check_writable([file.path for file in files], source)
@@ -45,8 +53,8 @@ def show(
     try:
         for row in results:
             rows.append(row)
-            outcome = row["error"] if "error" in row else f"{figure(row['seconds'] * 1e6)} us"
-            report("failed" if "error" in row else "timed", f"{row['case']}, {row['engine']}: {outcome}")
+            outcome = row["error"] if "error" in row else _duration(row["seconds"])
+            report(row["status"] if "error" in row else "timed", f"{row['case']}, {row['engine']}: {outcome}")
             for file in files:
                 if not file.slow:
                     file.write(rows)
@@ -58,6 +66,12 @@ def show(
                     file.write(rows)
     if any("error" in row and is_ours(row) for row in rows):
         raise typer.Exit(1)
+
+
+def _duration(seconds: float) -> str:
+    from fuselane.bench.report import figure
+
+    return f"{figure(seconds * 1e6)} us" if seconds < 0.1 else f"{figure(seconds)} s"
 
 
 def _check_writable(paths: Sequence[Path], source: Path | None) -> None:
@@ -78,6 +92,6 @@ def _print(rows: Rows, figures: Mapping[str, str]) -> None:
 
     from fuselane.bench.report import as_table, comparisons
 
-    Console(width=None if sys.stdout.isatty() else 160).print(as_table(rows, figures))
+    Console(width=None if sys.stdout.isatty() else 200).print(as_table(rows, figures))
     names = "device", "threads", "fuselane", "torch", "triton", "cudnn", "rocm"
     print(*comparisons(rows), ", ".join(f"{name} {rows[0][name]}" for name in names if rows[0][name]), sep="\n")

@@ -10,6 +10,7 @@ from fuselane.bench import memory, recovery, timing
 from fuselane.bench.attention import checks
 from fuselane.bench.attention.cases import Case, Inputs
 from fuselane.bench.attention.engines import Engine, Prepared
+from fuselane.bench.chart import Chart, Panel
 from fuselane.bench.floor import Peak
 from fuselane.bench.rows import Row, environment
 
@@ -21,6 +22,16 @@ FIGURES = {
     "peak_megabytes": "peak MB",
     "percent_of_floor": "% of floor",
 }
+CHART = Chart(
+    "Attention",
+    [
+        Panel("Forward", "tflops", "TFLOP/s", lambda row: (row["measure"], row["layout"]) == ("forward", "dense")),
+        Panel("Ragged", "tflops", "TFLOP/s", lambda row: (row["measure"], row["layout"]) == ("forward", "ragged")),
+        Panel("Backward", "tflops", "TFLOP/s", lambda row: row["measure"] == "backward"),
+        Panel("Decode", "terabytes_per_second", "TB/s", lambda r: (r["measure"], r["layout"]) == ("forward", "decode")),
+        Panel("Host time", "microseconds", "µs", lambda row: row["measure"] == "host"),
+    ],
+)
 
 
 def run(

@@ -1,68 +1,68 @@
-"""Whole models through their public `generate`, beside other engines."""
+"""Whole models through their public `generate`, beside other engines. Each engine has a process of its own."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
-from statistics import median
 
-import torch
-
-from fuselane.bench import reference, timing
-from fuselane.bench.e2e.engines import PEERS, Engine, Fuselane, Setup
+from fuselane.bench.chart import Chart, Panel
+from fuselane.bench.e2e.contender import Contender, Method
+from fuselane.bench.e2e.engines import Setup, reads_checkpoint
 from fuselane.bench.e2e.workloads import Workload
-from fuselane.bench.rows import Row, environment, recording_failure
+from fuselane.bench.rows import Row
+from fuselane.ops.device import free_memory
 
-FIGURES = {"milliseconds": "ms", "tokens_per_second": "new tokens/s"}
-_PAGE_SLACK = 256  # a sequence's last page is partly empty
-
-
-def run(setup: Setup, workloads: Sequence[Workload], peers: Sequence[str] = (), repeats: int = 2) -> Iterator[Row]:
-    """Engines take turns within each repeat, so that a machine's changing load falls on all of them."""
-    if peers and setup.cache_tokens is None:  # by default fuselane's cache would take the memory that they need
-        needs = (sum(w.prompt_lengths) + sum(w.new_tokens) + _PAGE_SLACK * len(w.new_tokens) for w in workloads)
-        setup = replace(setup, cache_tokens=max(needs))
-    engines: dict[str, Engine] = {"fuselane": Fuselane(setup)}
-    shared = {"model": setup.model, "dtype": str(setup.dtype).removeprefix("torch.")}
-    bases: dict[str, Row] = {"fuselane": shared | engines["fuselane"].details}
-    for name in peers:
-        with recording_failure(bases.setdefault(name, dict(shared))):
-            engines[name] = PEERS[name](setup)
-            bases[name] |= engines[name].details
-
-    for workload in workloads:
-        prompts = workload.prompts(setup.checkpoint.config.vocab_size)
-        rows = {name: {"case": workload.name, "engine": name} | base for name, base in bases.items()}
-        times: dict[str, list[float]] = {name: [] for name in rows}
-        for repeat in range(repeats + 1):
-            for name in [name for name in rows if "error" not in rows[name]]:
-                with recording_failure(rows[name]):
-                    if repeat:
-                        times[name].append(_time(engines[name], workload, prompts))
-                    else:
-                        _warm_up_and_check(engines[name], workload, prompts)
-        for name, row in rows.items():
-            if "error" not in row:
-                seconds = median(times[name])
-                row |= {"seconds": seconds, "milliseconds": seconds * 1e3}
-                row["tokens_per_second"] = workload.timed_tokens / seconds
-            yield row | environment(setup.device)
+FIGURES = {
+    "weights": "weights",
+    "backend": "attention",
+    "milliseconds": "ms",
+    "tokens_per_second": "new\ntok/s",
+    "decode_tokens_per_second": "decode\ntok/s",
+    "first_token_ms": "first\ntoken ms",
+    "token_median_ms": "token\np50 ms",
+    "token_p99_ms": "token\np99 ms",
+    "peak_gigabytes": "peak\nGB",
+    "extra_gigabytes": "extra\nGB",
+    "percent_of_roof": "% of\nroof",
+    "startup_seconds": "start\ns",
+}
+CHART = Chart(
+    "{model}",
+    [
+        Panel("Generation", "tokens_per_second", "new tokens/s", lambda row: row["new_tokens"] > row["batch_size"]),
+        Panel("First token", "first_token_ms", "ms"),
+    ],
+)
 
 
-def _time(engine: Engine, workload: Workload, prompts: list[list[int]]) -> float:
-    seconds = timing.once(partial(engine.generate, prompts, workload.new_tokens))
-    if workload.baseline:
-        seconds -= timing.once(partial(engine.generate, prompts, [workload.baseline] * len(prompts)))
-    return seconds
+def run(
+    setup: Setup,
+    workloads: Sequence[Workload],
+    engines: Sequence[str] = ("fuselane",),
+    repeats: int = 2,
+    method: Method | None = None,
+) -> Iterator[Row]:
+    """A row for each workload and engine, whatever goes wrong. `engines` are names, each with or without `:format`."""
+    method, checkpoint = method or Method(), setup.checkpoint
+    if checkpoint.folder is not None and any(reads_checkpoint(name, setup) for name in engines):
+        checkpoint.folder.weight_files()  # a download is no part of an engine's start
+    context = checkpoint.config.max_context
+    longest = max((length for w in workloads if (length := max(w.lengths)) <= context), default=context)
+    setup = replace(setup, checkpoint=replace(checkpoint, tokenizer=None), longest=longest)
+    for group in [engines] if _can_take_turns(setup, len(engines)) else [[name] for name in engines]:
+        with ExitStack() as stack:
+            contenders = [stack.enter_context(closing(Contender(name, setup, method))) for name in group]
+            for workload in workloads:
+                for contender in contenders:
+                    contender.begin(workload)
+                for _ in range(repeats):
+                    for contender in contenders:
+                        contender.time()
+                for contender in contenders:
+                    yield contender.finish()
 
 
-def _warm_up_and_check(engine: Engine, workload: Workload, prompts: list[list[int]]) -> None:
-    """Every completion must have its full length, and the first and last must be what the reference would choose."""
-    completions = engine.generate(prompts, workload.new_tokens)
-    if tuple(map(len, completions)) != workload.new_tokens:
-        raise reference.WrongResultError("it gave fewer tokens than were asked for; the context may be too short")
-    for i in {0, len(prompts) - 1}:
-        with torch.no_grad():
-            logits = engine.reference_logits(prompts[i] + completions[i][:-1], len(completions[i]))
-        reference.check_greedy(completions[i], logits, engine.precision)
-    if workload.baseline:
-        engine.generate(prompts, [workload.baseline] * len(prompts))
+def _can_take_turns(setup: Setup, engines: int) -> bool:
+    """A CPU's load changes, and turns let that fall on every engine. A GPU's memory goes to one engine at a time."""
+    if setup.device.type != "cpu":
+        return False
+    return 2 * engines * setup.checkpoint.weight_bytes(None, setup.dtype) < free_memory(setup.device)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from fuselane.bench import reference
+from fuselane.checkpoint import Checkpoint
+from tests.packed import save_packed
+from tests.tiny import FAMILIES, save_tiny
+
+CPU = torch.device("cpu")
+
+
+def assert_reference_agrees(folder, theirs):
+    ids = list(range(40))
+    model = Checkpoint.open(folder).load(None, torch.float32, CPU, 64)
+    expected = theirs(torch.tensor([ids])).logits[0, -5:]
+    torch.testing.assert_close(reference.logits(model, ids, 5), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_agrees_with_transformers(tmp_path, family):
+    assert_reference_agrees(tmp_path, save_tiny(tmp_path, family, tokenizer=False))
+
+
+@pytest.mark.parametrize("mixed", [{}, {"apart": ["k_proj", "up_proj"]}, {"skip": ["v_proj", "gate_proj"]}])
+def test_the_reference_follows_act_order_and_mixed_formats(tmp_path, mixed):
+    assert_reference_agrees(tmp_path, save_packed(tmp_path, "gptq", act_order=True, **mixed))
