@@ -150,6 +150,14 @@ def test_a_compiled_step_appends_too(randn, ints, layout, padding):
     step.check(out, before, q=q, k=k)
 
 
+def test_inductor_reads_a_padded_cache_whose_keys_and_values_alternate():
+    q, (k, v), ours = torch.randn(2, 1, 4, 8), torch.randn(2, 2, 1, 2, 8), torch.randn(2, 9, 2, 2, 8)
+    theirs, lengths = ours.clone(), {"cache_seqlens": torch.tensor([3, 5]), "cache_leftpad": torch.tensor([1, 3])}
+    out = torch.compile(flash_attn_with_kvcache, fullgraph=True, dynamic=False)(q, *ours.unbind(2), k, v, **lengths)
+    assert_near(out, flash_attn_with_kvcache(q, *theirs.unbind(2), k, v, **lengths))
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("device", ["cpu"])
 def test_the_operator_declares_its_writes_and_refuses_a_token_without_a_place(randn, ints):
     step = Step(randn, ints, "paged")

@@ -1,5 +1,8 @@
 """A KV cache seen as pages of one token, so that a page table can start each sequence after its left padding."""
 
+import math
+
+import torch
 from torch import Tensor
 
 
@@ -10,10 +13,14 @@ def steps(k: Tensor, v: Tensor) -> tuple[int, int]:
 
 def as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The same memory, unless one int32 table could not serve both."""
-    return (_as_rows(k), _as_rows(v)) if _share_a_table(k, v) else (_as_rows(k.contiguous()), _as_rows(v.contiguous()))
+    if _share_a_table(k, v):
+        return _as_rows(k), _as_rows(v)
+    return k.flatten(0, 1).unsqueeze(1), v.flatten(0, 1).unsqueeze(1)
 
 
 def _share_a_table(k: Tensor, v: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # Inductor may lay a tensor out anew once it is written, so strides mean nothing
+        return False
     page, row = _steps(k)
     return (page, row) == _steps(v) and k.shape[0] * page + k.shape[1] * row < 2**31
 
@@ -22,10 +29,7 @@ def _strides(x: Tensor) -> tuple[int, int, int]:
     """From page to page, from row to row, and the longest stride that divides both."""
     shape, strides = x.shape, x.stride()
     page, row = strides[0] if shape[0] > 1 else 0, strides[1] if shape[1] > 1 else 0
-    unit, rest = page, row
-    while rest != 0:  # torch.compile cannot trace math.gcd of sizes that vary
-        unit, rest = rest, unit % rest
-    return page, row, unit or strides[1] or 1
+    return page, row, math.gcd(page, row) or strides[1] or 1
 
 
 def _steps(x: Tensor) -> tuple[int, int]:

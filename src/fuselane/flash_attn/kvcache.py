@@ -152,7 +152,7 @@ def _check_addresses(
     batch, device = q.shape[0], q.device
     if isinstance(starts, Tensor):
         check_indices("cache_seqlens", starts, device, batch=batch)
-    elif starts is not None and not hasattr(starts, "__index__"):
+    elif not (starts is None or isinstance(starts, (int, torch.SymInt)) or hasattr(starts, "__index__")):
         raise ArgumentTypeError(f"cache_seqlens is a {type(starts).__name__}; use an int, or a tensor [batch]")
     if batch_idx is not None:
         check_indices("cache_batch_idx", batch_idx, device, batch=batch)
