@@ -163,7 +163,7 @@ def _append(
         if k is not None:
             token, head = _token_and_heads((job - q_jobs) % k_jobs, kv_heads, HEADS)
             page, line = _place(start + token, row, table, table_stride, capacity, pages, page_size)
-            present, angle = (head < kv_heads) & (page >= 0), _nearest(start + token, angles)
+            present, angle = head < tl.where(page >= 0, kv_heads, 0), _nearest(start + token, angles)
             if job < q_jobs + k_jobs:
                 source, target = offset(k, sequence, token, head), offset(k_pages, page, line, head)
                 _move(k, source, k_pages, target, present, cos, sin, angle, 1.0, INTERLEAVED, WIDTH)
@@ -239,7 +239,7 @@ def _move(
     rest = present & (column < elements(x, x.width))
     if cos is not None:
         pairs = elements(cos, cos.width)
-        known = present & (pair < pairs) & (angle >= 0)  # each thread loads its own, and none waits for another
+        known = present & (pair < tl.where(angle >= 0, pairs, 0))  # each thread loads its own angles
         c = _read(cos, angle * elements(cos, cos.row), pair, known)
         s = _read(sin, angle * elements(sin, sin.row), pair, known) * sign
         if INTERLEAVED:
