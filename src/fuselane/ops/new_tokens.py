@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from fuselane.kernels.problems import NewTokens
 from fuselane.ops import backends, replays, torch_new_tokens
-from fuselane.ops.operators import _is_plain
+from fuselane.ops.operators import is_plain
 from fuselane.ops.options import FLOATS
 
 _APPEND_FIELDS = NewTokens._fields.index("cu_seqlens")
@@ -26,7 +26,7 @@ def rotate(tokens: Any) -> Tensor:
     q, cos, sin = tokens[:3]
     watched = torch.is_grad_enabled()
     beyond_the_kernel = forward_ad._current_level >= 0 or (watched and (cos.requires_grad or sin.requires_grad))
-    if beyond_the_kernel or not (_is_plain((*tokens[:4], tokens.cu_seqlens)) and _suits_a_kernel(tokens)):
+    if beyond_the_kernel or not (is_plain((*tokens[:4], tokens.cu_seqlens)) and _suits_a_kernel(tokens)):
         result = torch_new_tokens.rotate(tokens)
     elif watched and q.requires_grad:
         result = _Rotate.apply(q, tokens)
@@ -59,7 +59,7 @@ class _Rotate(torch.autograd.Function):
 
 def append(tokens: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Store k and v, and return the queries, page table and lengths to attend with. It has no gradient."""
-    if _is_plain((*tokens[:4], *tokens[5:12])):
+    if is_plain((*tokens[:4], *tokens[5:12])):
         q, table, lengths = _append(tokens)
     else:
         q, table, lengths = _APPEND(*tokens[:_APPEND_FIELDS])

@@ -38,7 +38,7 @@ def run(problem: Attention, backend: str | None = None) -> Results:
     if forward_ad._current_level >= 0:
         _refuse_tangents(problem)
     differentiated = needs_gradients(problem)
-    if not _is_plain(problem[:ATTENTION_TENSORS]):
+    if not is_plain(problem[:ATTENTION_TENSORS]):
         whole = problem._replace(return_lse=True) if differentiated else problem
         out, lse = _call(_FORWARD, _Transformed, *whole, backend, differentiated)
         return out, lse if problem.return_lse else None
@@ -63,7 +63,7 @@ def _refuse_tangents(problem: Attention) -> None:
         raise UnsupportedError("fuselane's attention has no forward-mode derivative; use a backward pass")
 
 
-def _is_plain(tensors: tuple) -> bool:
+def is_plain(tensors: tuple) -> bool:
     """Whether the tensors hold real data, and nothing is tracing, transforming or watching operators."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
         return False
@@ -88,7 +88,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, of_bias: bo
     d_out = torch.zeros_like(out) if d_out is None else d_out
     given = Backward(out, lse, d_out, None if d_lse is None else d_lse.contiguous(), of_bias)
     # Under create_graph the operator leaves a node that refuses a second derivative.
-    if not torch.is_grad_enabled() and _is_plain((d_out, d_lse, out, *tensors)):
+    if not torch.is_grad_enabled() and is_plain((d_out, d_lse, out, *tensors)):
         return dispatch.backward(problem, given, ctx.backend, of_sinks)
     d_q, d_k, d_v, d_bias, d_sinks = _call(_BACKWARD, _TransformedBackward, *problem, *given, ctx.backend, of_sinks)
     return d_q, d_k, d_v, d_bias if of_bias else None, d_sinks if of_sinks else None

@@ -1,4 +1,4 @@
-"""The launches of recent attention calls, kept for the next call that differs only in where its tensors lie."""
+"""The launches of recent calls, kept for the next call that differs only in where its tensors lie."""
 
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
