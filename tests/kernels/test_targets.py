@@ -70,9 +70,9 @@ def square(x, SIDE: tl.constexpr):
     tl.store(at, tl.dot(tl.load(at), tl.load(at)))
 
 
-def examine_square(monkeypatch, gpu, side=32):
-    x = torch.empty(side, side, dtype=torch.float16)
-    sample = samples.Sample("square", lambda _: toolchain.launch(square, 1, x.device, x, side), x.dtype)
+def examine_square(monkeypatch, gpu, side=32, dtype=torch.float16, stated=torch.float16):
+    x = torch.empty(side, side, dtype=dtype)
+    sample = samples.Sample("square", lambda _: toolchain.launch(square, 1, x.device, x, side), stated)
     monkeypatch.setitem(TARGETS, "card", gpu)
     [finding] = survey.examine(survey.Job("card", "portable", sample))
     return finding
@@ -85,8 +85,10 @@ def test_each_kind_of_matrix_instruction_is_found(monkeypatch, target, kind):
     assert 8 <= used.registers <= 128
 
 
-def test_a_product_without_matrix_instructions_is_a_fault(monkeypatch):
-    assert examine_square(monkeypatch, card("gfx1030", 64)).fault == "has no matrix instructions"
+@pytest.mark.parametrize(("stated", "fault"), [(torch.float16, "has no matrix instructions"), (torch.float32, None)])
+def test_only_fp32_may_multiply_without_matrix_instructions(monkeypatch, stated, fault):
+    """RDNA has none for fp32, so this is what a 16-bit call would get if its operands were widened."""
+    assert examine_square(monkeypatch, TARGETS["gfx1100"], 16, torch.float32, stated).fault == fault
 
 
 def test_too_little_shared_memory_is_a_fault(monkeypatch):
