@@ -1,5 +1,7 @@
 """Every kernel compiles for an H100, fits it and uses its tensor cores. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ pytest.importorskip("triton")
 
 
 from fuselane.kernels.problems import Attention, Backward, Int4Weight, Norm, Product, Rotation
-from fuselane.kernels.resources import resources
+from fuselane.kernels.resources import disassemble, resources
 from fuselane.kernels.toolchain import H100, compiling_for
 from fuselane.ops import backends
 
@@ -33,6 +35,10 @@ def compile_all(function, *arguments, spilled_bytes=0):
         assert used.spilled_bytes <= spilled_bytes, kernel.name
         assert used.shared_bytes <= H100.shared_bytes, kernel.name
         assert not used.serialized, kernel.name
+        # Barriers are allocated last. One that lies far from the others shares its memory with a tile.
+        starts = re.findall(r"SYNCS\.EXCH.*?\[\w+(?:\+(0x\w+))?\]", disassemble(kernel, "-sass"))
+        barriers = [int(start or "0", 16) for start in starts]
+        assert not barriers or max(barriers) - min(barriers) < 512, kernel.name
     return resources(kernels[-1])
 
 

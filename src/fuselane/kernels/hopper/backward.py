@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fuselane.kernels.hopper.channel import Stream, meet, open_channel, receive, release, reserve, send
+from fuselane.kernels.hopper.channel import Stream, meet, open_one_way, receive, release, reserve, send
 from fuselane.kernels.hopper.dialect import reinterpret
 from fuselane.kernels.hopper.flash import mma_layout, open_stream
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
@@ -116,7 +116,7 @@ def _produce(shared: Shared, sources: gl.tuple, statistics: gl.tuple, job: Job, 
     block, member = job.end - 1, 0
     for turn in range(job.turns):
         query = block * QUERIES + gl.arange(0, QUERIES, gl.BlockedLayout([1], [32], [1], [0]))
-        at, present = member.to(gl.int64) * q_rows + query, query < tile.queries
+        at, present = q_rows.to(gl.int64) * member + query, query < tile.queries
         levels, deltas = gl.load(lse + at, present, float("-inf")), gl.load(delta + at, present, 0)
         stage = reserve(shared.seen.channel, turn)
         shared.rows.index(2 * stage).store(level(levels, softmax_scale(options)))
@@ -243,10 +243,10 @@ def _backward(
     options = given
     QUERIES: gl.constexpr = q.block_type.shape[2]
     shared = Shared(
-        open_stream(q.dtype, [4, 64, DIM], 1, 1),
+        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, DIM], _TILE), open_one_way(1, 1)),
         open_stream(q.dtype, [_STAGES * 2, QUERIES, DIM], _STAGES, 2),
         gl.allocate_shared_memory(gl.float32, [_STAGES * 2, QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, QUERIES], _TILE), open_channel(2, 1, 2)),
+        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, QUERIES], _TILE), open_one_way(2, 2)),
         gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.NVMMASharedLayout(128, 32)),
     )
     admit_next_kernel()

@@ -28,14 +28,27 @@ def stages_for(source: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_desc
 
 
 @gluon.jit
-def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Channel:
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """These must be used. Triton gives the memory of an unused barrier to a tile, which the barrier then corrupts."""
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=WRITERS)
-        mbarrier.init(empty.index(stage), count=READERS)
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    channel = Channel(_barriers(STAGES, 1), _barriers(STAGES, READERS))
     fence_async_shared()
-    return Channel(full, empty)
+    return channel
+
+
+@gluon.jit
+def open_one_way(STAGES: gl.constexpr, WRITERS: gl.constexpr) -> Channel:
+    """A channel whose stages are never reserved or released."""
+    full = _barriers(STAGES, WRITERS)
+    fence_async_shared()
+    return Channel(full, full)
 
 
 @gluon.jit

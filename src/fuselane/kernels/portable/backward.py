@@ -57,7 +57,9 @@ def backward(problem: Attention, given: Backward) -> Gradients:
     q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
     d_q, d_k, d_v, delta = (x.new_empty(x.shape) for x in (q, k, v, given.lse))
     rescale = None if bias is None else torch.empty_like(delta)
-    sources = Sources(*map(strided, (q, k, v, given.d_out)), options_of(problem), given.lse, delta, rescale)
+    sources = Sources(
+        strided(q), strided(k), strided(v), strided(given.d_out), options_of(problem), given.lse, delta, rescale
+    )
     sight = problem.group, reach(problem.left), reach(problem.right)
     dims = padded(q.shape[3]), padded(v.shape[3])
 
