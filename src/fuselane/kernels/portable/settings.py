@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 Table = dict[str, dict[int, Settings]]  # by kernel, then by the largest padded head size that each serves
 
 _HOPPER: Table = {
-    "forward": {128: Settings(128, 64, 8, 3), 256: Settings(128, 64, 8, 2), 512: Settings(32, 32, 8, 2)},
+    "forward": {128: Settings(128, 64, 8, 3), 256: Settings(128, 32, 8, 3), 512: Settings(32, 32, 8, 2)},
     "decode": {128: Settings(16, 64, 4, 3), 256: Settings(16, 32, 4, 3), 512: Settings(16, 32, 8, 2)},
     "queries": {64: Settings(64, 64, 4, 3), 128: Settings(128, 64, 8, 3), 256: Settings(128, 32, 8, 2)},
     "keys": {64: Settings(64, 64, 4, 2), 128: Settings(64, 32, 4, 3), 256: Settings(64, 64, 8, 2)},
