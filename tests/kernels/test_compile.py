@@ -26,6 +26,13 @@ def ints(*shape):
     return torch.empty(shape, dtype=torch.int32)
 
 
+def loops(sass):
+    """The code from each backward branch's target to the branch."""
+    for branch in re.finditer(r"/\*(\w{4})\*/.* BRA 0x(\w+)", sass):
+        if (target := int(branch[2], 16)) < int(branch[1], 16):
+            yield sass[sass.index(f"/*{target:04x}*/") : branch.start()]
+
+
 def compile_all(function, *arguments, spilled_bytes=0, parks=False):
     """The resources of the last kernel that the call would launch, once all of them are known to fit."""
     with compiling_for(H100) as kernels:
@@ -34,7 +41,7 @@ def compile_all(function, *arguments, spilled_bytes=0, parks=False):
         used = resources(kernel)
         sass = disassemble(kernel, "-sass")
         if parks:  # values that wait in memory while the loops run cost nothing
-            assert "LDL" not in sass[sass.index("HGMMA") : sass.rindex("HGMMA")], kernel.name
+            assert [body.count("LDL") for body in loops(sass)] == [0, 0], kernel.name
         else:
             assert used.spilled_bytes <= spilled_bytes, kernel.name
         assert used.shared_bytes <= H100.shared_bytes, kernel.name
