@@ -78,6 +78,12 @@ def test_the_scripts_command_line_writes_the_scripts_file(e2e):
     ]
 
 
+@pytest.mark.parametrize(("flag", "status"), [("--peer", 0), ("--engine", 1)])
+def test_a_peers_failure_sets_the_exit_status_only_if_nothing_ran(e2e, monkeypatch, flag, status):
+    monkeypatch.setattr("fuselane.bench.e2e.engines.transformers._load", lambda *_: 1 / 0)
+    assert e2e("=tiny", *SWEEP, flag, "transformers")[0] == status
+
+
 def test_a_plot_shows_a_row_that_failed(e2e):
     pytest.importorskip("matplotlib")
     assert e2e("=tiny", *SWEEP, "-s", "600", "--plot", "rows.svg")[0] == 1

@@ -42,9 +42,9 @@ def plot_file(path: Path | None, chart: "Chart") -> list[File]:
 def show(
     results: Iterable[dict[str, Any]], figures: Mapping[str, str], files: Sequence[File], source: Path | None = None
 ) -> None:
-    """Each row is reported and saved as it comes, so none is lost if the run dies. Exits with 1 if one of ours failed.
+    """Each row is reported and saved as it comes, so none is lost if the run dies.
 
-    No file may replace `source`, which the command has read.
+    It exits with 1 if one of ours failed, or if all did. No file may replace `source`, which the command has read.
     """
     from fuselane.bench.rows import is_ours
 
@@ -64,7 +64,7 @@ def show(
             for file in files:
                 if file.slow:
                     file.write(rows)
-    if any("error" in row and is_ours(row) for row in rows):
+    if any("error" in row and is_ours(row) for row in rows) or all("error" in row for row in rows):
         raise typer.Exit(1)
 
 
