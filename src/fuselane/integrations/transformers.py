@@ -14,6 +14,7 @@ from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.integrations.transformers_masks import Mask, make_mask
 from fuselane.integrations.transformers_plans import Plan, Sequences
 from fuselane.ops.attention import attention, attention_varlen
+from fuselane.ops.shortcuts import with_shortcuts
 
 NAME = "fuselane"
 
@@ -54,10 +55,9 @@ def attend(
     """
     if others:
         _check_keywords(module, others)
-    q, k, v, bias = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), position_bias
-    (q_batch, queries, _, _), (batch, keys, _, _) = q.shape, k.shape
+    (q_batch, _, queries, _), (batch, _, keys, _), bias = query.shape, key.shape, position_bias
     if q_batch == 1 != batch:  # learned queries
-        q = q.expand(batch, -1, -1, -1)
+        query = query.expand(batch, -1, -1, -1)
 
     if attention_mask is None:
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
@@ -69,32 +69,35 @@ def attend(
         plan, bias = _general(attention_mask, bias)
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        plan = _divided(plan, cu_seq_lens_q, cu_seq_lens_k, q, plan.keys or keys)
+        plan = _divided(plan, cu_seq_lens_q, cu_seq_lens_k, query, plan.keys or keys)
     elif plan.may_be_packed and position_ids is not None and not is_tracing(position_ids):
         # transformers looks for packing only if there is no cache, and most models make one unless told not to.
-        plan = _restarted(plan, position_ids, q)
+        plan = _restarted(plan, position_ids, query)
         if isinstance(attention_mask, Mask):
             attention_mask.plan = plan
 
     causal, window, used, mask, sequences, _ = plan
     if used is not None:
-        k, v, bias, keys = k[:, :used], v[:, :used], None if bias is None else bias[..., :used], used
-    options: dict[str, Any] = {
-        "causal": causal,
-        "scale": scaling,
-        "window": window,
-        "softcap": softcap,
-        "sinks": s_aux,
-        "dropout": dropout,
-        "deterministic": bool(deterministic),
-    }
+        key, value, bias, keys = key[:, :, :used], value[:, :, :used], None if bias is None else bias[..., :used], used
+    settings = causal, scaling, window, softcap, dropout, bool(deterministic)
     if sequences is not None and bias is None:
-        k, v, k_offsets = sequences.flatten(k, v)
-        out = attention_varlen(q.flatten(0, 1), k, v, sequences.q, k_offsets, **options)
+        k, v, k_offsets = sequences.flatten(key.transpose(1, 2), value.transpose(1, 2))
+        q = query.transpose(1, 2).flatten(0, 1)
+        out = attention_varlen(q, k, v, sequences.q, k_offsets, sinks=s_aux, **_keywords(settings))
         return out.view(batch, queries, *out.shape[1:]), None
     if sequences is not None and mask is None:
         mask = sequences.as_mask(batch, queries, keys)
-    return attention(q, k, v, mask=mask, bias=bias, **options), None
+    return _dense(query, key, value, mask, bias, s_aux, settings), None
+
+
+@with_shortcuts
+def _dense(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, sinks: Any, settings: tuple) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return attention(q, k, v, mask=mask, bias=bias, sinks=sinks, **_keywords(settings))
+
+
+def _keywords(settings: tuple) -> dict[str, Any]:
+    return dict(zip(("causal", "scale", "window", "softcap", "dropout", "deterministic"), settings, strict=True))
 
 
 def _general(mask: Tensor, bias: Tensor | None) -> tuple[Plan, Tensor | None]:
@@ -113,7 +116,7 @@ def _general(mask: Tensor, bias: Tensor | None) -> tuple[Plan, Tensor | None]:
 
 def _divided(plan: Plan, q_offsets: Tensor | None, k_offsets: Tensor | None, q: Tensor, keys: int) -> Plan:
     """Keep apart the sequences that the offsets name. They replace any that position ids gave."""
-    batch, queries = q.shape[:2]
+    batch, _, queries, _ = q.shape
     if q_offsets is None or (k_offsets is None and queries != keys):
         raise ArgumentError(f"{queries} queries over {keys} keys came with one of cu_seq_lens_q and _k; give both")
     sequences = Sequences(q_offsets.to(q.device), (q_offsets if k_offsets is None else k_offsets).to(q.device))
@@ -124,7 +127,7 @@ def _divided(plan: Plan, q_offsets: Tensor | None, k_offsets: Tensor | None, q: 
 
 def _restarted(plan: Plan, positions: Tensor, q: Tensor) -> Plan:
     """Begin a sequence wherever the position is 0. Positions of any other shape, such as an image's, are not read."""
-    batch, queries = q.shape[:2]
+    batch, _, queries, _ = q.shape
     if positions.shape not in ((1, queries), (batch, queries)):
         return plan._replace(may_be_packed=False)
     return plan.packed((positions.cpu().numpy()[:, 1:] == 0).repeat(batch // len(positions), 0), q.device)

@@ -33,9 +33,9 @@ def are_counters(tensor: Tensor) -> bool:
 
 def claim(count: int, device: torch.device) -> Tensor:
     """At least `count` counters."""
-    if device.type == "cuda" and count <= _FOR_A_STREAM:
+    if device.index is not None and count <= _FOR_A_STREAM:
         with _lock:
-            if not torch.cuda.is_current_stream_capturing():
+            if not torch._C._cuda_isCurrentStreamCapturing():
                 return _for_stream(device)
             # Graphs may be replayed side by side on any streams, so each captured launch owns its counters.
             count += -count % 4  # keeps the next claim aligned

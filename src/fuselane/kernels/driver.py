@@ -105,13 +105,14 @@ class PackedLaunch:
         self._arguments = ctypes.byref(self._config), c_void_p(compiled.function), self._slots, None
         self._context, self._current = c_void_p(), c_void_p()
         _check(_cuda().cuCtxGetCurrent(ctypes.byref(self._context)))
+        self._to_current = ctypes.byref(self._current)
         self._lock = threading.Lock()
 
     def __call__(self, tensors: list[Tensor], stream: int) -> None:
         cuda = _cuda()
         with self._lock:
             # Another device may be current, or none at all on a thread of autograd's.
-            cuda.cuCtxGetCurrent(ctypes.byref(self._current))
+            cuda.cuCtxGetCurrent(self._to_current)
             if foreign := self._current.value != self._context.value:
                 _check(cuda.cuCtxPushCurrent_v2(self._context))
             status = 0
@@ -124,5 +125,5 @@ class PackedLaunch:
             self._config.stream = stream
             status = status or cuda.cuLaunchKernelEx(*self._arguments)
             if foreign:
-                cuda.cuCtxPopCurrent_v2(ctypes.byref(self._current))
+                cuda.cuCtxPopCurrent_v2(self._to_current)
         _check(status)

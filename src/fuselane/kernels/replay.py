@@ -5,9 +5,10 @@ than a small kernel runs. None of that depends on where the tensors lie, so it i
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
-from operator import itemgetter
-from typing import Any
+from operator import call, itemgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Replay:
     """
 
     def __init__(self, inputs: Sequence[Tensor]):
-        self._device = inputs[0].device
+        self._device, self._inputs = inputs[0].device, len(inputs)
         self._places = {id(tensor): place for place, tensor in enumerate(inputs)}
         self._allocators: list[Callable[[], Tensor]] = []
 
@@ -40,10 +41,19 @@ class Replay:
         return results
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple:
-        tensors, stream = [*inputs, *[allocate() for allocate in self._allocators]], current_stream(self._device)
+        tensors, stream = [*inputs, *map(call, self._allocators)], current_stream(self._device)
         for launch in self._launches:
             launch(tensors, stream)
         return tuple([None if place is None else tensors[place] for place in self._results])
+
+    def returning(self, views: dict[int, Tensor]) -> "Replay":
+        """A replay that returns only the results with these indices, each laid out as its view, which covers it."""
+        other = copy(self)
+        other._allocators, other._results = self._allocators.copy(), [self._results[index] for index in views]
+        for place, x in zip(other._results, views.values(), strict=True):
+            allocate = partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=self._device)
+            other._allocators[cast(int, place) - self._inputs] = allocate
+        return other
 
     def _launch(self, compiled: Any, programs: int, arguments: tuple) -> Launch:
         if can_launch(compiled):

@@ -143,7 +143,7 @@ def on_device(device: torch.device) -> AbstractContextManager:
 
 def current_stream(device: torch.device) -> int:
     """As Triton reads it: `torch.cuda.current_stream` takes as long as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return 0 if (index := device.index) is None else torch._C._cuda_getCurrentRawStream(index)
 
 
 @contextmanager

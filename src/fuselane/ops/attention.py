@@ -8,10 +8,12 @@ from fuselane.ops import validation
 from fuselane.ops.explanation import explain
 from fuselane.ops.operators import run
 from fuselane.ops.options import Window
+from fuselane.ops.shortcuts import with_shortcuts
 
 __all__ = ["attention", "attention_paged", "attention_varlen", "explain", "run"]
 
 
+@with_shortcuts
 def attention(
     q: Tensor,
     k: Tensor,
@@ -56,6 +58,7 @@ def attention(
     return out if lse is None else (out, lse)
 
 
+@with_shortcuts
 def attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -93,6 +96,7 @@ def attention_varlen(
     return out.squeeze(0) if lse is None else (out.squeeze(0), lse.squeeze(0))
 
 
+@with_shortcuts
 def attention_paged(
     q: Tensor,
     k_pages: Tensor,

@@ -55,10 +55,10 @@ def refusals_of_both(backend: str, problem: Attention) -> list[str]:
 
 def _run(name: str, refusals: Refusals, backend: str | None, problem: Attention, *given: Backward) -> Any:
     """Call a backend's "forward" or "backward"."""
-    if on_gpu := problem.q.is_cuda:
+    if on_gpu := replays.serve(problem.q):
         key, tensors = replays.identify(backend, problem, *given)
         if replay := replays.known.get(key):
-            return replay(tensors)
+            return replays.play(replay, tensors)
     chosen = _choose(refusals, problem, backend)
     if chosen == "torch" and (problem.q.is_cpu or not _is_empty(problem)):  # it checks the indices as it reads them
         return getattr(torch_attention, name)(problem, *given)

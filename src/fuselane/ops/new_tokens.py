@@ -88,9 +88,9 @@ def _suits_a_kernel(tokens: Any) -> bool:
 def _launch(name: str, tokens: NewTokens) -> tuple:
     key, tensors = replays.identify(name, tokens)
     if replay := replays.known.get(key):
-        return replay(tensors)
+        return replays.play(replay, tensors)
     function = getattr(backends.load("portable", "new_tokens"), name)
-    return replays.record(key, function, tokens) if tokens.q.is_cuda else function(tokens)
+    return replays.record(key, function, tokens) if replays.serve(tokens.q) else function(tokens)
 
 
 # The operator's arguments are the leading fields of `NewTokens`. A result that is None has no elements.

@@ -3,7 +3,7 @@
 An operator's dispatch takes longer than a small kernel runs, so plain eager calls go around it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ def _refuse_tangents(problem: Attention) -> None:
         raise UnsupportedError("fuselane's attention has no forward-mode derivative; use a backward pass")
 
 
-def is_plain(tensors: tuple) -> bool:
+def is_plain(tensors: Sequence) -> bool:
     """Whether the tensors hold real data, and nothing is tracing, transforming or watching operators."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
         return False

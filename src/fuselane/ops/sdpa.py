@@ -9,11 +9,13 @@ from torch import Tensor
 from fuselane.errors import ArgumentError, ArgumentTypeError
 from fuselane.ops import options
 from fuselane.ops.operators import run
+from fuselane.ops.shortcuts import with_shortcuts
 from fuselane.ops.validation import dense, shape_of
 
 _AXES = ("...", "length", "dim")
 
 
+@with_shortcuts
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
