@@ -52,7 +52,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
         *cut(problem, 64, problem.group).extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, reach(problem.right), options_of(problem)),
-        *(problem.group, problem.v.shape[3], padded_dim, problem.page, problem.settled, keys, _STAGES),
+        *(problem.group, q.shape[3], problem.v.shape[3], padded_dim, problem.page, problem.settled, keys, _STAGES),
         num_warps=4,
         maxnreg=128,
     )
@@ -145,6 +145,7 @@ def _decode(
     right: gl.tensor,
     given: Options,
     GROUP: gl.constexpr,
+    DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     PADDED_DIM: gl.constexpr,
     PAGE: gl.constexpr,
@@ -153,6 +154,7 @@ def _decode(
     STAGES: gl.constexpr,
 ) -> None:
     options = given
+    q = Strided(q.base, q.batch, q.row, q.head, q.column, DIM * 2)  # a constant width leaves less to do after the wait
     admit_next_kernel()
     keys = open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
     streams = keys, open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)

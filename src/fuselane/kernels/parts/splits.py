@@ -115,6 +115,7 @@ def finish_segment(
     """Deliver a segment's output [rows, padded dim] and log-sum-exp [rows], merging if its tile has others.
 
     `indices` number the rows and columns of the output, then the elements and parts that a merge takes at a time.
+    Those elements are whole rows.
     """
     extent, tile, segment = where
     row, column, element, part = indices
@@ -132,9 +133,9 @@ def finish_segment(
                 at = first // element.shape[0] * element.shape[0] + element
                 out, lse = _merge(partials, lses, at, part, rows, segment.parts, PADDED_DIM)
                 in_out, in_lse, real = locate(extent, tile, tile.sequence, at // PADDED_DIM, GROUP)
-                tl.store(results[0] + in_out * dim + at % PADDED_DIM, out, real & (at % PADDED_DIM < dim))
+                tl.store(results[0] + in_out * dim + element % PADDED_DIM, out, real & (element % PADDED_DIM < dim))
                 if results[1] is not None:
-                    tl.store(results[1] + in_lse, lse, real & (at % PADDED_DIM == 0))
+                    tl.store(results[1] + in_lse, lse, real & (element % PADDED_DIM == 0))
 
 
 @triton.jit
