@@ -19,6 +19,7 @@ from fuselane.engine.engine import Engine
 from fuselane.engine.limits import Limits
 from fuselane.onnx import cache, export, exporter
 from fuselane.onnx.runner import passes
+from tests.bench.inline import run_inline
 from tests.tiny import save_tiny
 
 PROMPTS = Workload("", (1, 9, 70, 30, 2), ()).prompts(264)
@@ -131,7 +132,8 @@ def test_a_checkpoint_is_exported_once_until_it_changes(tmp_path, exports, monke
     assert len(os.listdir(exports)) == 3
 
 
-def test_the_benchmark_checks_and_times_the_runtime(source):
+def test_the_benchmark_checks_and_times_the_runtime(source, monkeypatch):
+    run_inline(monkeypatch)
     setup = Setup("tiny", Checkpoint.open(source[0]), torch.float32, torch.device("cpu"), "int4", runtime="onnx")
     [row] = e2e.run(setup, [Workload("ragged", (5, 40), (9, 3))], repeats=1)
     assert (row.get("error"), row["backend"], row["weights"]) == (None, "onnxruntime", "int4")

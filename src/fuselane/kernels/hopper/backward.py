@@ -104,15 +104,15 @@ def _query_corner(x: Rows, tile: Tile, query: gl.tensor, head: gl.tensor) -> tup
 
 @gluon.jit
 def _produce(shared: Shared, sources: gl.tuple, statistics: gl.tuple, job: Job, options: Options) -> None:
+    """`sources` are q, d_out, k and v."""
     QUERIES: gl.constexpr = shared.seen.tiles.shape[1]
     DIM: gl.constexpr = shared.seen.tiles.shape[2]
     lse, delta, q_rows = statistics
     tile = job.tile
     landed = send(shared.own.channel, 0, 2 * _KEYS * DIM * 2)
     for i in gl.static_range(4):
-        load_rows(
-            sources[2 + i // 2], (_key_corner(sources[2 + i // 2], tile, i % 2),), landed, shared.own.tiles.index(i)
-        )
+        first = _key_corner(sources[2 + i // 2], tile, i % 2)
+        load_rows(sources[2 + i // 2], (first,), landed, shared.own.tiles.index(i))
     block, member = job.end - 1, 0
     for turn in range(job.turns):
         query = block * QUERIES + gl.arange(0, QUERIES, gl.BlockedLayout([1], [32], [1], [0]))
@@ -123,8 +123,8 @@ def _produce(shared: Shared, sources: gl.tuple, statistics: gl.tuple, job: Job, 
         shared.rows.index(2 * stage + 1).store(deltas)
         landed = send(shared.seen.channel, stage, 2 * QUERIES * DIM * 2)
         for i in gl.static_range(2):
-            first = _query_corner(sources[i], tile, block * QUERIES, tile.pack * job.group + member)
-            load_rows(sources[i], (first,), landed, shared.seen.tiles.index(2 * stage + i))
+            top = _query_corner(sources[i], tile, block * QUERIES, tile.pack * job.group + member)
+            load_rows(sources[i], (top,), landed, shared.seen.tiles.index(2 * stage + i))
         block, member = _advance(job, block, member)
 
 
@@ -149,6 +149,7 @@ def _start_d_q(shared: Shared, turn: gl.tensor, ME: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _consume(shared: Shared, results: gl.tuple, job: Job, options: Options, ME: gl.constexpr) -> None:
+    """`results` are the sums for d_q, then d_k and d_v."""
     QUERIES: gl.constexpr = shared.seen.tiles.shape[1]
     DIM: gl.constexpr = shared.seen.tiles.shape[2]
     by_query: gl.constexpr = gl.SliceLayout(0, mma_layout(QUERIES))
@@ -186,7 +187,7 @@ def _consume(shared: Shared, results: gl.tuple, job: Job, options: Options, ME: 
         d_products = gl.convert_layout(d_scores, operand)
         d_q = _start_d_q(shared, turn, ME)
         next_d_k = warpgroup_mma(d_products, q, d_k, is_async=True)
-        tma.store_wait(0)
+        tma.store_wait(0)  # for the last turn's square
         d_v, d_q, kept = warpgroup_mma_wait(1, (next_d_v, d_q, kept))
         shared.d_q.index(ME).store(d_q)
         fence_async_shared()

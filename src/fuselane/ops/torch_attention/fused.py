@@ -20,8 +20,8 @@ def takes(block: Block) -> bool:
     dim = _dim(block)
     if not (q.is_cuda and dim <= _LARGEST_GPU_DIM and block.plain):
         return False
-    cuda, sample = torch.backends.cuda, q.new_empty(1, 1, 1, dim)
-    return cuda.can_use_flash_attention(cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False))
+    cuda, query, key = torch.backends.cuda, q.new_empty(1, block.heads, 1, dim), q.new_empty(1, block.kv_heads, 1, dim)
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, key, None, 0.0, False, True))
 
 
 def takes_backward(block: Block, upstream: Upstream) -> bool:
