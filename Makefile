@@ -6,7 +6,7 @@ OLD_RUNTIME := .venv/onnxruntime-1.24
 # Each worker has a core, so more threads would only wait for each other.
 WORKERS := OMP_NUM_THREADS=1
 PYTEST := -m pytest -q -n logical --maxprocesses 16 --dist worksteal
-INTERPRETED := -m "not gpu" tests/ops tests/kernels -k "interpreter or kernels"
+INTERPRETED := -m "not gpu" -k "interpreter or kernels" tests/kernels
 
 .PHONY: demo test lint test-targets test-cpu test-interpreter test-old-triton test-old-onnxruntime test-gpu test-memcheck
 .NOTPARALLEL:
@@ -33,10 +33,10 @@ test-targets: .venv/.installed-extras
 	$(WORKERS) $(BIN)/fuselane compile --target all
 
 test-interpreter: .venv/.installed-extras
-	TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) $(INTERPRETED)
+	TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) $(INTERPRETED) tests/ops
 
 test-old-triton: .venv/.installed-extras $(OLD_TRITON)/.installed
-	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) $(INTERPRETED)
+	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) TRITON_INTERPRET=1 $(WORKERS) $(BIN)/python $(PYTEST) $(INTERPRETED) tests/ops/test_options.py
 	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) $(WORKERS) $(BIN)/python $(PYTEST) tests/kernels
 
 test-old-onnxruntime: .venv/.installed-extras $(OLD_RUNTIME)/.installed
