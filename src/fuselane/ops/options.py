@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from fuselane.kernels.problems import Attention
+from fuselane.kernels.problems import UNBOUNDED, Attention
 
 Window = tuple[int | None, int | None]
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_UNBOUNDED = 2**30  # no sequence is this long, and a position plus anything less still fits int32
 _SMALLEST, _LARGEST = 1e-18, 1e18  # for scale and softcap, so that their quotient fits fp32
 
 
@@ -115,7 +114,7 @@ def _reach(side: Any, window: object) -> int | None:
         raise ArgumentError(f"window is {window!r}; each side must be 0 or more, or None for unbounded")
     if isinstance(side, torch.SymInt):
         return side  # type: ignore[return-value]
-    return int(side) if side < _UNBOUNDED else None
+    return int(side) if side < UNBOUNDED else None
 
 
 def _mask(mask: Any, q: Tensor, k: Tensor) -> Tensor:
