@@ -148,6 +148,16 @@ def test_the_bare_graph_refuses_a_batch_of_chunks_on_a_past(exported, new, past)
         run(session, [[1] * count for count in new], past, cache)
 
 
+def test_the_bare_graph_stays_within_a_rotary_table_shorter_than_its_cache(source, tmp_path):
+    session = ort.InferenceSession(export(source[0], tmp_path / "out", max_context=16).path / "model.onnx")
+    cache = {x.name: np.zeros((1, 2, 32, 16), np.float32) for x in session.get_outputs()}
+    text = list(range(16))
+    logits = torch.tensor(run(session, [text], [0], cache)["logits"])
+    torch.testing.assert_close(logits, expected_logits(source[1], text)[-1:], atol=1e-4, rtol=1e-4)
+    with pytest.raises(Exception, match="cos_cache"):
+        run(session, [[*text, 16]], [0], cache)
+
+
 def test_a_wrong_graph_is_caught_and_nothing_is_written(tmp_path, monkeypatch):
     save_tiny(tmp_path / "source", "mistral", tokenizer=False)
     attend = graph._Builder.attend

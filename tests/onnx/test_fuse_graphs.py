@@ -53,6 +53,29 @@ def test_rotary_nodes_keep_their_settings_and_positions(source, output, settings
     assert_same(source, output, step(position_ids=np.array([[40, 2, 17]])))
 
 
+def test_a_shared_cache_may_be_longer_than_the_rotary_table(source, output):
+    turns = " ".join(f"{x}r = com.microsoft.RotaryEmbedding({x}, position_ids, cos, sin)" for x in "qk")
+    angles, inputs = normal(16, 8), INPUTS + ", int64[B,S] position_ids"
+    write(source, f"{turns} {multi_head(q='qr', k='kr')}", inputs, cos=np.cos(angles), sin=np.sin(angles))
+    fuse(source, output, length=8)
+    given, graph = step(1, 15, position_ids=np.array([[15]])), session(output)
+    expected, *presents = session(source).run(None, given)
+
+    binding, buffers = graph.io_binding(), []
+    binding.bind_output("y")
+    for part in "key", "value":
+        roomy = np.pad(given.pop(f"past_{part}"), [(0, 0), (0, 0), (0, 32 - 15), (0, 0)])
+        buffers.append(onnxruntime.OrtValue.ortvalue_from_numpy(roomy))
+        binding.bind_ortvalue_input(f"past_{part}", buffers[-1])
+        binding.bind_ortvalue_output(f"present_{part}", buffers[-1])
+    for name, array in given.items():
+        binding.bind_cpu_input(name, array)
+    graph.run_with_iobinding(binding)
+    np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], expected, atol=2e-5)
+    for buffer, present in zip(buffers, presents, strict=True):
+        np.testing.assert_array_equal(buffer.numpy()[:, :, :16], present)
+
+
 @pytest.mark.parametrize(("negated", "fused"), [("odd", 1), ("even", 0)])
 def test_a_spelled_out_rotation_is_fused_only_if_it_is_one(source, output, negated, fused):
     first, second = ("n", "even") if negated == "odd" else ("odd", "n")
@@ -195,6 +218,14 @@ def test_heads_are_shared_only_if_they_were_repeated_in_place(source, output, re
     assert [node["kv_num_heads"] for node in nodes(output, "GroupQueryAttention")] == heads
     given = {name: normal(1, 2, 3, 8) for name in ("k", "v", "past_k", "past_v")}
     assert_same(source, output, given | {"q": normal(1, 4, 3, 8)})
+
+
+def test_a_layer_that_reads_another_directly_leaves_neither_behind(source, output):
+    attention = "Attention<q_num_heads=2, kv_num_heads=2>"
+    write(source, f"h = {attention}(x, x, x) y = {attention}(h, h, h)", "float[B,S,32] x", "float[B,S,32] y")
+    assert fuse(source, output).fused == len(nodes(output, "MultiHeadAttention")) == 2
+    assert not nodes(output, "Attention")
+    assert_same(source, output, {"x": normal(2, 3, 32)})
 
 
 def test_fixed_sizes_are_kept(source, output):
