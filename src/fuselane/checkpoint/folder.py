@@ -34,7 +34,7 @@ class Folder:
         if model and os.path.isdir(path):
             return cls(path)
         if os.path.isfile(path):
-            raise NotFoundError(f"model {str(model)!r} is a file; give the folder with config.json and safetensors")
+            raise NotFoundError(f"model {str(model)!r} is a file; give the folder of the checkpoint or ONNX export")
         if not isinstance(model, str) or model.startswith((".", "/", "~")):
             raise NotFoundError(f"model {str(model)!r} is not a folder")
 
