@@ -23,5 +23,9 @@ if INTERPRETED:
     # The interpreter takes every `tl.condition` for true, so a loop on one would run past its tensors.
     tl.condition.__bool__ = lambda self: bool(self.condition)
 
+    # In the interpreter, a constexpr divided by a tensor would come out as a constexpr that holds a tensor.
+    _floordiv = tl.constexpr.__floordiv__
+    tl.constexpr.__floordiv__ = lambda self, x: self.value // x if isinstance(x, tl.tensor) else _floordiv(self, x)
+
     # The interpreter runs programs one by one, so it stands in for a GPU with few processors.
     toolchain._query = lambda device: replace(toolchain.H100, processors=4)

@@ -136,7 +136,7 @@ def _longest_first(index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, toge
     The last group is larger. A small one would leave its longest tiles running alone.
     """
     together = clamp(together, 1, columns)
-    last = tl.maximum(columns - tl.maximum(together, _LAST_TILES.value // blocks), 0) // together * together
+    last = tl.maximum(columns - tl.maximum(together, _LAST_TILES // blocks), 0) // together * together
     first = tl.minimum(index // (together * blocks) * together, last)
     index -= first * blocks
     width = tl.where(first == last, columns - last, together)
