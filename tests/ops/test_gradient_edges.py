@@ -200,3 +200,12 @@ def test_tensors_on_another_gpu_than_the_current_one(on_gpu_kernels):
     on.device = torch.device("cuda", 1)
     on.check_gradients("dense", [on.qkv(70, 90)], causal=True)
     assert torch.cuda.current_device() == 0
+
+
+def test_whatever_comes_back_for_a_log_sum_exp_of_minus_infinity_is_dropped(on):
+    """torch.logaddexp of two such rows has a gradient of NaN."""
+    tensors = [x.requires_grad_() for x in on.qkv(30, 10, batch=[1])]
+    _, lse = on.dense(*tensors, causal=True, return_lse=True)
+    expected = torch.autograd.grad(lse, tensors, lse.isfinite().float(), retain_graph=True)
+    found = torch.autograd.grad(lse, tensors, torch.where(lse.isfinite(), 1.0, torch.nan))
+    torch.testing.assert_close(found, expected)

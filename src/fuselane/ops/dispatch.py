@@ -27,6 +27,8 @@ def forward(problem: Attention, backend: str | None, differentiated: bool = Fals
 def backward(problem: Attention, given: Backward, backend: str | None, sinks_gradient: bool) -> InputGradients:
     if problem.mask is not None or problem.bias is not None:
         problem = _unexpanded(problem, "mask") if given.bias_gradient else _unexpanded(problem, "mask", "bias")
+    if given.d_lse is not None:  # whatever consumed -inf may well send back NaN
+        given = given._replace(d_lse=given.d_lse.masked_fill(given.lse.isneginf(), 0))
     d_q, d_k, d_v, d_bias, delta = _run("backward", backward_refusals, backend, _obeying_torch(problem), given)
     if problem.sinks is None or not sinks_gradient:
         return d_q, d_k, d_v, d_bias, None

@@ -32,9 +32,8 @@ def backward(problem: Attention, given: Backward) -> Gradients:
             return backward(problem, given)
     q, bias, wide = problem.q, problem.bias, accumulator(problem)
     delta = torch.linalg.vecdot(given.out.to(wide), given.d_out.to(wide))
-    lse, d_lse = given.lse.mT, None
-    if given.d_lse is not None:
-        d_lse = given.d_lse.mT.masked_fill(lse == -torch.inf, 0)  # whatever consumed -inf may well send back NaN
+    lse, d_lse = given.lse.mT, None if given.d_lse is None else given.d_lse.mT
+    if d_lse is not None:
         delta -= d_lse
     if problem.sinks is not None and wide is torch.float64:
         # A sink's gradient is -exp(sink - lse) * delta. Moving the rounding of lse into delta cancels it.
