@@ -20,6 +20,7 @@ from fuselane.engine.sequence import random_key
 from fuselane.engine.transcript import FinishReason, Transcript, finish, follow
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.model.cpu import pack_weights
+from fuselane.model.screen import Screen
 from fuselane.onnx import require_extra
 from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
@@ -80,7 +81,9 @@ class LLM:
         limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, *sizes)
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))
-            return Engine(TorchRunner(self.model, limits), limits)
+            size = Screen.bytes_for(self.model.head)
+            screened = size is not None and memory.can_spare(size, self.config, limits, self.dtype, self.device)
+            return Engine(TorchRunner(self.model, limits, Screen(self.model.head) if screened else None), limits)
 
     def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         require_extra()

@@ -47,6 +47,15 @@ def test_given_limits_are_kept_or_refused(plan):
             plan("llama-3.2-1b", 3.5e9, **{limit: 100_000})
 
 
+@pytest.mark.parametrize(
+    ("free", "cache_tokens", "spared"), [(80e9, None, True), (80e9, 470_000, False), (24e9, None, False)]
+)
+def test_only_plentiful_memory_is_spared(plan, monkeypatch, free, cache_tokens, spared):
+    limits, checkpoint = plan("llama-3-8b", free, cache_tokens=cache_tokens), Checkpoint.random("llama-3-8b")
+    monkeypatch.setattr(memory, "free_memory", lambda device: free - checkpoint.weight_bytes(None, torch.bfloat16))
+    assert memory.can_spare(560_000_000, checkpoint.config, limits, torch.bfloat16, GPU) is spared
+
+
 def test_weights_that_cannot_fit_are_refused(plan):
     with pytest.raises(OutOfMemoryError, match=r"8\.00 GB free, but the model needs 16\..*int4"):
         plan("llama-3-8b", 8e9)

@@ -33,8 +33,7 @@ def plan_limits(
         step_tokens = min(step_tokens, 2048)
     free = free_memory(device)
 
-    # A step's largest tensors: the gate and value with their product, or the queries, keys and values with theirs.
-    activations = (3 * config.mlp_size + 4 * config.heads * config.head_dim + 3 * config.hidden_size) * dtype.itemsize
+    activations = _activation_bytes(config, dtype)
     while step_tokens > MOST_SEQUENCES and 4 * step_tokens * activations > free - weight_bytes:
         step_tokens //= 2
     token_bytes = KVCache.bytes_per_token(config, dtype) * (1 if paged else 2)
@@ -51,6 +50,17 @@ def plan_limits(
             f"{_gb(tokens * token_bytes)}; {advice}" + f" to at most {room:,}" * (room > 0)
         )
     return Limits(min(context, tokens), tokens, page_size, step_tokens)
+
+
+def can_spare(size: int, config: ModelConfig, limits: Limits, dtype: torch.dtype, device: torch.device) -> bool:
+    """With the weights loaded, whether `size` bytes are at most a fifth of what the cache and a step will leave."""
+    cache = limits.cache_tokens * KVCache.bytes_per_token(config, dtype)
+    return 5 * size <= free_memory(device) - cache - limits.step_tokens * _activation_bytes(config, dtype)
+
+
+def _activation_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
+    """A token's largest tensors: the gate and value with their product, or the queries, keys and values with theirs."""
+    return (3 * config.mlp_size + 4 * config.heads * config.head_dim + 3 * config.hidden_size) * dtype.itemsize
 
 
 def check_limits(config: ModelConfig, max_context: int | None, cache_tokens: int | None) -> None:

@@ -15,9 +15,11 @@ from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.engine.scheduler import Step
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.llama import Llama
+from fuselane.model.screen import Screen
 from fuselane.ops.attention import explain
 
 _LOGITS_AT_ONCE = 1 << 25
+_MOST_SCREENED = 32  # rows; with many more, arithmetic bounds the head, and a screen doubles that
 _PADDING = {"slots": -1, "temperature": 1}  # every other array pads with 0
 
 
@@ -37,8 +39,8 @@ class Runner(Protocol):
 
 
 class TorchRunner:
-    def __init__(self, model: Llama, limits: Limits):
-        self.model, self.device, self.vocab_size = model, model.device, model.config.vocab_size
+    def __init__(self, model: Llama, limits: Limits, screen: Screen | None = None):
+        self.model, self.screen, self.device, self.vocab_size = model, screen, model.device, model.config.vocab_size
         self.asynchronous = self.device.type == "cuda"
         pages, width = limits.pages_for(limits.cache_tokens), limits.pages_for(limits.max_context)
         self.cache = KVCache(model.config, pages, limits.page_size, model.dtype, self.device)
@@ -99,8 +101,12 @@ class TorchRunner:
 
     def _choose(self, **tensors: Tensor) -> None:
         controls = {name: tensors.pop(name) for name in sampling.CONTROLS if name in tensors}
-        logits = self._head(self._hidden(**tensors))
-        sampling.sample(logits, self._exchange.buffer[: len(logits)], **controls)
+        hidden = self._hidden(**tensors)
+        chosen = self._exchange.buffer[: len(hidden)]
+        if self.screen is not None and not controls and len(hidden) <= _MOST_SCREENED:
+            self.screen.choose(hidden, chosen)
+        else:
+            sampling.sample(self._head(hidden), chosen, **controls)
 
     def _hidden(self, known: Tensor, sources: Tensor, **batch: Tensor) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):

@@ -29,6 +29,7 @@ def representative() -> list[Sample]:
         _int4(1, bfloat16),
         _int4(2048, float16),
         Sample("pointwise, bf16", _launch_pointwise, bfloat16),
+        Sample("screened head, bf16", _launch_screen, bfloat16),
     ]
 
 
@@ -110,3 +111,11 @@ def _launch_pointwise(backend: str) -> None:
         turned = NewTokens(x, halves(128, 64), halves(128, 64), _ints(3))
         new.rotate(turned._replace(interleaved=True, cu_seqlens=_ints(4)))
         new.append(turned._replace(k=x, v=x, k_pages=pages, v_pages=pages, page_table=_ints(3, 2), padding=_ints(3)))
+
+
+def _launch_screen(backend: str) -> None:
+    if backend == "portable":
+        screen, head = _load(backend, "screen"), _empty(bfloat16, 32000, 4096)
+        _, slack = screen.coarsen(head)
+        x, lengths = screen.normalize_twice(head[:3], Norm(head[0], 1e-5))
+        screen.choose(head, x, _empty(bfloat16, 3, 32000), lengths, slack, _ints(3))

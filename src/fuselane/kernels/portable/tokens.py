@@ -9,6 +9,8 @@ from fuselane.kernels.counters import counters
 from fuselane.kernels.parts.arrival import is_last
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
+NOWHERE = tl.constexpr(1 << 30)  # past every place
+
 
 def take_rows(table: Tensor, index: Tensor) -> Tensor:
     """table[index], for a contiguous matrix and indices that lie within it."""
@@ -39,9 +41,22 @@ def first_largest(x: Tensor, out: Tensor) -> Tensor:
 
 
 @triton.jit
-def _leader(values: tl.tensor, places: tl.tensor) -> tuple:
+def leader(values: tl.tensor, places: tl.tensor) -> tuple:
     peak = tl.max(values)
-    return peak, tl.min(tl.where(values == peak, places, 1 << 30))
+    return peak, tl.min(tl.where(values == peak, places, NOWHERE))
+
+
+@triton.jit
+def elect(peak: tl.tensor, place: tl.tensor, scratch: tl.tuple, out: tl.tensor, PARTS: tl.constexpr) -> None:
+    """Enter this program's leader. The last of a row's PARTS programs writes the place of the first best to `out`."""
+    peaks, places, arrivals = scratch
+    row = tl.program_id(0) // PARTS
+    tl.store(peaks + tl.program_id(0), peak)
+    tl.store(places + tl.program_id(0), place)
+    if is_last(arrivals + row, PARTS):
+        part = row * PARTS + tl.minimum(tl.arange(0, triton.next_power_of_2(PARTS)), PARTS - 1)
+        _, first = leader(tl.load(peaks + part, cache_modifier=".cg"), tl.load(places + part, cache_modifier=".cg"))
+        tl.store(out + row, first)
 
 
 @triton.jit
@@ -50,13 +65,7 @@ def _first_largest(
 ) -> None:
     admit_next_kernel()
     await_inputs()
-    peaks, places, arrivals = scratch
     row, column = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + row.to(tl.int64) * WIDTH + column, column < WIDTH, float("-inf")).to(tl.float32)
-    peak, place = _leader(tl.where(values == values, values, float("-inf")), column)  # NaN must give a valid place
-    tl.store(peaks + tl.program_id(0), peak)
-    tl.store(places + tl.program_id(0), place)
-    if is_last(arrivals + row, PARTS):
-        part = row * PARTS + tl.minimum(tl.arange(0, triton.next_power_of_2(PARTS)), PARTS - 1)
-        _, place = _leader(tl.load(peaks + part, cache_modifier=".cg"), tl.load(places + part, cache_modifier=".cg"))
-        tl.store(out + row, place)
+    peak, place = leader(tl.where(values == values, values, float("-inf")), column)  # NaN must give a valid place
+    elect(peak, place, scratch, out, PARTS)
