@@ -27,6 +27,10 @@ def spoil(kind, head, hidden, gain):
         head[[last, 9, 8, 64, last // 2]] = best
     elif kind == "near ties":  # far closer than 8 bits can tell
         head[1::9] = best * (1 + torch.randn_like(head[1::9]) * 0.1)
+    elif kind == "masked":  # weights that meet only zeros make row 40 round badly, yet it ties with its neighbour
+        idle = torch.arange(len(best), device=DEVICE) % 16 == 0
+        gain[idle], head[40:42] = 0, best
+        head[40, idle] = torch.randn_like(best)[idle] * 1000
     elif kind == "outliers":
         hidden[:, 3] *= 100
         head[:, 7] *= 100
@@ -55,7 +59,8 @@ def draw(kind, tokens, vocab, width, dtype):
     return Linear(head, norm=Norm(gain, 1e-5)), hidden
 
 
-KINDS = ["plain", "ties", "near ties", "outliers", "negative", "tiny", "zero", "bad token", "bad rows", "overflow"]
+WINNERS = {"ties": 8, "masked": 40, "zero": 0, "bad token": 0, "overflow": 12}  # for the first token
+KINDS = ["plain", "near ties", "outliers", "negative", "tiny", "bad rows", *WINNERS]
 
 
 @geometries
@@ -86,7 +91,7 @@ def test_the_bound_holds_and_the_token_is_the_first_largest(geometry, tokens, mo
             assert 0 <= place < vocab, kind
             assert (low[token, :place] < high[token, place]).all(), kind
             assert (low[token, place:] <= high[token, place]).all(), kind
-        assert chosen[0] == {"ties": 8, "zero": 0, "bad token": 0, "overflow": 12}.get(kind, chosen[0]), kind
+        assert chosen[0] == WINNERS.get(kind, chosen[0]), kind
 
 
 @pytest.mark.parametrize("geometry", [(40, 300, torch.bfloat16), *GEOMETRIES] if INTERPRETED else GEOMETRIES, ids=str)
