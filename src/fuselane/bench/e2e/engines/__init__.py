@@ -62,7 +62,11 @@ def check(names: Sequence[str], setup: Setup) -> None:
     exported = is_export(setup.graph)
     for flag, is_given, takers in [
         ("--runtime", setup.runtime != "torch", {"fuselane"}),
-        ("--cache-tokens", setup.cache_tokens is not None, {"fuselane", "fuselane-onnx"}),
+        (
+            "--cache-tokens",
+            setup.cache_tokens is not None,
+            {name for name in KINDS if name.startswith(("fuselane", "vllm"))},
+        ),
         ("this --onnx-model-path", setup.graph is not None, _graph_takers(setup)),
         ("--use_buffer_share", setup.share_buffers and not exported, {"onnxruntime"}),  # an export always shares
     ]:

@@ -25,7 +25,7 @@ class Setup:
     dtype: torch.dtype
     device: torch.device
     weights: str | None = None
-    cache_tokens: int | None = None  # for fuselane
+    cache_tokens: int | None = None  # for fuselane and vLLM
     runtime: str = "torch"  # for fuselane
     temperature: float = 0.0
     seed: int = 0

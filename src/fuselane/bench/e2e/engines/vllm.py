@@ -11,6 +11,7 @@ import torch
 from fuselane.bench.e2e.engines.base import Engine, Footprint, Setup, Tick
 from fuselane.bench.rows import Row, name_of, version
 from fuselane.errors import UnsupportedError
+from fuselane.model.batch import KVCache
 
 _SETTINGS = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
@@ -107,6 +108,9 @@ def _options(setup: Setup) -> Row:
     options = {"dtype": name_of(setup.dtype), "seed": setup.seed, "max_model_len": setup.longest}
     options |= {"skip_tokenizer_init": True, "enable_prefix_caching": False, "generation_config": "vllm"}
     options |= {"trust_remote_code": setup.trust_remote_code, "quantization": "fp8" if setup.weights == "fp8" else None}
+    if setup.cache_tokens is not None:  # its share of the card is then only checked to be free
+        cache = setup.cache_tokens * KVCache.bytes_per_token(setup.checkpoint.config, setup.dtype)
+        options |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.01}
     if (folder := setup.checkpoint.folder) is not None:
         if setup.weights == "int4" and setup.checkpoint.scheme is None:
             raise UnsupportedError("vLLM reads INT4 only as stored; give a quantized model, or use vllm:stored")
