@@ -25,7 +25,7 @@ def plan(monkeypatch):
 
 def test_a_large_device_gives_the_whole_context(plan):
     limits = plan("llama-3-8b", 80e9)
-    assert (limits.max_context, limits.page_size, limits.step_tokens) == (8192, 64, 8192)
+    assert (limits.max_context, limits.page_size, limits.step_tokens) == (8192, 64, 4096)
     assert limits.cache_tokens > 300_000
 
 

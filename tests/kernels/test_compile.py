@@ -1,6 +1,8 @@
 """Every kernel compiles for an H100, fits it and uses its tensor cores. No GPU is needed."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ pytest.importorskip("triton")
 
 from fuselane.kernels.problems import Attention, Backward, Int4Weight, Norm, Product, Rotation
 from fuselane.kernels.resources import disassemble, resources
-from fuselane.kernels.toolchain import H100, compiling_for
+from fuselane.kernels.toolchain import H100, TRITON, compiling_for
 from fuselane.ops import backends
 
 
@@ -60,7 +62,7 @@ def attention(layout, dim, dtype):
         "dense": Attention(q, k, k),
         "ragged": Attention(q[:1], k[:1], k[:1], ints(3), ints(3), left=5, right=0, return_lse=True),
         "paged": Attention(q[:1], k[:, :64], k[:, :64], cu_seqlens_q=ints(3), **cache),
-        "decode": Attention(q[:, :1], k[:, :16], k[:, :16], left=99, settled=True, **cache),
+        "decode": Attention(q[:, :1], k[:, :16], k[:, :16], left=99, **cache),
     }[layout]
 
 
@@ -110,9 +112,35 @@ def test_int4_products(backend, tokens, shape):
     assert compile_all(backends.load(backend, "layers").linear, product(tokens, *shape)).matrix_instructions
 
 
-def test_16_bit_product():
+@pytest.mark.parametrize("tokens", [2, 64])
+def test_16_bit_products(tokens):
     linear = backends.load("hopper", "layers").linear
-    assert compile_all(linear, product(2, 4096, 28672, None, torch.bfloat16)).matrix_instructions
+    assert compile_all(linear, product(tokens, 4096, 28672, None, torch.bfloat16)).matrix_instructions
+
+
+def test_each_kernel_of_a_decoded_layer_fits_beside_the_next_and_spares_l2():
+    layers, qkv, pages = backends.load("hopper", "layers"), floats(1, 48, 128), floats(2, 64, 8, 128)
+    rotation = Rotation(qkv, floats(1, 128, dtype=torch.float32), ints(1), pages, pages)
+    problem = Attention(qkv[:, None, :32], pages, pages, page_table=ints(1, 2), kv_lens=ints(1), right=0)
+    with compiling_for(H100) as kernels:
+        layers.linear(product(1, 4096, 6144, 128, torch.bfloat16))
+        layers.attend(rotation, problem)
+        for inputs, outputs in (4096, 4096), (4096, 28672), (14336, 4096):
+            layers.linear(product(1, inputs, outputs, 128, torch.bfloat16))
+    for kernel, following in zip(kernels, kernels[1:] + kernels[:1], strict=True):
+        used = resources(kernel)
+        assert used.shared_bytes + following.metadata.shared + 1024 <= H100.shared_bytes
+        assert used.registers * 32 * kernel.metadata.num_warps <= 1 << 15
+        assert not used.spilled_bytes
+        if not (3, 7) <= TRITON < (3, 9):  # which have no way to give the hint
+            assert all("desc" in copy for copy in re.findall(r"UTMALDG.*", disassemble(kernel, "-sass")))
+
+
+def test_a_cache_key_does_not_depend_on_what_was_launched_before():
+    """Otherwise a process with other first calls would miss the cache on disk."""
+    code = "from fuselane.kernels.portable import pointwise as p; p.{}.cache_key; print(p._normalize.cache_key)"
+    keys = {subprocess.check_output([sys.executable, "-c", code.format(first)]) for first in ("_normalize", "_rotate")}
+    assert len(keys) == 1
 
 
 def test_pointwise_steps():

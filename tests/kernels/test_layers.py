@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Attention, Int4Weight, Norm, Product, Rotation
 from fuselane.ops import backends
+from fuselane.ops.layers import attend
+from tests import reference
 from tests.interpreter import INTERPRETED
 
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
@@ -82,7 +84,7 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("tokens", [1, 20] if INTERPRETED else [1, 3, 8, 13, 50, 300])
+@pytest.mark.parametrize("tokens", [1, 20] if INTERPRETED else [1, 2, 7, 13, 50, 100, 300])
 @pytest.mark.parametrize("case", SMALL if INTERPRETED else SMALL + LARGE, ids=lambda case: f"{case[0]}x{case[1]}")
 def test_linear_matches_float64(layers, tokens, case):
     run_and_check(layers, *random_product(tokens, *case))
@@ -132,6 +134,11 @@ def test_a_chain_in_a_graph_gives_the_same_bits_every_time(layers, tokens):
         assert torch.equal(out, expected)
 
 
+def turned(x, norm, angles):
+    z = torch.complex(*normalized(x, norm).chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
+    return torch.cat([z.real, z.imag], -1)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "dtype", "with_norms"),
     [(9, 3, 64, torch.bfloat16, False), (28, 4, 128, torch.float16, True), (4, 2, 24, torch.float32, True)],
@@ -142,18 +149,53 @@ def test_rotation_matches_float64_and_writes_only_its_slots(heads, kv_heads, dim
     cache = randn(2, 2, 16, kv_heads, dim, dtype=dtype)
     norms = [Norm(randn(dim, dtype=dtype), 1e-2) if with_norms else None for _ in "qk"]
     q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
-
-    def turned(x, norm):
-        z = torch.complex(*normalized(x, norm).chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
-        return torch.cat([z.real, z.imag], -1)
-
     expected, kept = cache.double().flatten(1, 2), slots >= 0
-    expected[0, slots[kept]], expected[1, slots[kept]] = turned(k, norms[1])[kept], v[kept].double()
+    expected[0, slots[kept]], expected[1, slots[kept]] = turned(k, norms[1], angles)[kept], v[kept].double()
     rotation = Rotation(qkv, torch.cat([angles.cos(), angles.sin()], 1), slots, *cache, *norms)
     out = backends.load("portable", "layers").rotate(rotation)
     tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 2e-6}
-    torch.testing.assert_close(out.double(), turned(q, norms[0]), **tolerance)
+    torch.testing.assert_close(out.double(), turned(q, norms[0], angles), **tolerance)
     torch.testing.assert_close(cache.double().flatten(1, 2), expected, **tolerance)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only Hopper has a kernel for both steps")
+@pytest.mark.parametrize("lengths", [[1], [129], [3000], [2, 128, 0, 257, 700, *[0] * 40], [5, 130, 64] * 50], ids=len)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype", "with_norms", "left"),
+    [
+        (32, 8, 128, torch.bfloat16, False, None),
+        (14, 2, 64, torch.float16, True, 100),
+        (3, 3, 96, torch.bfloat16, False, 0),
+        (12, 1, 128, torch.float16, False, None),
+    ],
+)
+def test_a_new_token_is_turned_cached_and_attended_to(lengths, heads, kv_heads, dim, dtype, with_norms, left):
+    """Its slot holds NaN until then. A length of 0 is padding."""
+    qkv = randn(len(lengths), heads + 2 * kv_heads, dim, dtype=dtype)
+    angles = randn(len(lengths), dim // 2, dtype=torch.float32)
+    norms = [Norm(randn(dim, dtype=dtype), 1e-2) if with_norms else None for _ in "qk"]
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+    keys, values = ([randn(length, kv_heads, dim, dtype=dtype) for length in lengths] for _ in "kv")
+    for cached in *keys, *values:
+        cached[-1:] = torch.nan
+    *pages, table, kv_lens = reference.paginate(keys, values, 64)
+    last = (kv_lens - 1).clamp(min=0)
+    slots = torch.where(kv_lens > 0, table[range(len(lengths)), last // 64] * 64 + last % 64, -1)
+    expected, kept = [x.double().flatten(0, 1) for x in pages], slots >= 0
+    expected[0][slots[kept]], expected[1][slots[kept]] = turned(k, norms[1], angles)[kept], v[kept].double()
+
+    rotation = Rotation(qkv, torch.cat([angles.cos(), angles.sin()], 1), slots, *pages, *norms)
+    problem = Attention(q[:, None], *pages, page_table=table, kv_lens=kv_lens, scale=dim**-0.5, left=left, right=0)
+    out, eps = attend(rotation, problem), torch.finfo(dtype).eps
+
+    for actual, exact in zip(pages, expected, strict=True):
+        torch.testing.assert_close(actual.double().flatten(0, 1), exact, rtol=eps, atol=2e-6, equal_nan=True)
+    queries = turned(q, norms[0], angles)
+    assert not out[~kept].any()
+    for i in kept.nonzero()[:, 0].tolist():
+        seen = (x[table[i, : -(-lengths[i] // 64)]].flatten(0, 1)[: lengths[i]] for x in pages)
+        exact, _ = reference.attend(queries[i, None], *seen, window=(left, None))
+        assert (out[i] - exact).norm() <= 2 * eps * exact.norm()
 
 
 @pytest.mark.parametrize("width", [40, 5000])

@@ -28,7 +28,7 @@ def plan_limits(
     A cache that is not `paged` keeps a row a sequence, with room to spare, and is allowed twice the memory.
     """
     check_limits(config, max_context, cache_tokens)
-    page_size, step_tokens, share = (64, 8192, 0.75) if device.type == "cuda" else (16, 512, 0.5)
+    page_size, step_tokens, share = (64, 4096, 0.75) if device.type == "cuda" else (16, 512, 0.5)
     if not paged:  # ONNX Runtime gives the logits of a whole step at once
         step_tokens = min(step_tokens, 2048)
     free = free_memory(device)

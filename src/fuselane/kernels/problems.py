@@ -58,9 +58,6 @@ class Attention(NamedTuple):
     dropout: float = 0.0  # 0 to 1
     deterministic: bool = False
     return_lse: bool = False
-    # A promise that the index tensors, and all keys and values but the queries' own, are older than the last kernel
-    # that fuselane did not launch. They can then be read while earlier kernels still run.
-    settled: bool = False
 
     @property
     def dropout_threshold(self) -> int:

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import DependenciesFinder
 
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -22,6 +23,22 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PROVEN_ON_HOPPER = {(3, 6), (3, 8), (3, 9)}
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 _AMD_WITH_MATRIX_CORES = re.compile(r"gfx(908|90a|942|950|1[1-9]\w\w)")  # CDNA, and RDNA 3 or later
+
+
+def _steady_cache_keys() -> None:
+    """Before 3.8 a kernel's key depends on which helpers were hashed already, so a new order of calls compiles anew."""
+    update = DependenciesFinder._update_hash
+
+    def helper_first(finder: Any, helper: Any) -> None:
+        if finder.name.startswith("fuselane."):
+            hash(helper)
+        update(finder, helper)
+
+    DependenciesFinder._update_hash = helper_first
+
+
+if TRITON < (3, 8):
+    _steady_cache_keys()
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,6 +216,13 @@ def await_inputs() -> None:
     """Wait for the kernel before this one. Until then a kernel may read weights, and touch nothing else."""
     if on_nvidia_sm90():
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Bring what they point to into L2. That is harmless even before `await_inputs`."""
+    if on_nvidia():
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

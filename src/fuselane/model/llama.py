@@ -9,8 +9,7 @@ from fuselane.kernels.problems import Attention, Norm, Rotation
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused
-from fuselane.ops import attention
-from fuselane.ops.layers import rotate
+from fuselane.ops.layers import attend
 from fuselane.ops.tokens import take_rows
 
 
@@ -26,8 +25,8 @@ class Layer:
 
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, pages: tuple[Tensor, Tensor], last: bool) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, turns.shape[1]))
-        q = rotate(Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm))
-        attended = attention.run(self._problem(q, batch, pages))[0].view(len(q), -1)
+        rotation = Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm)
+        attended = attend(rotation, self._problem(qkv[:, : -2 * pages[0].shape[2]], batch, pages)).view(len(x), -1)
         if last and batch.wanted is not None:  # from here on, no token affects another
             x, attended = x.index_select(0, batch.wanted), attended.index_select(0, batch.wanted)
         x = self.output(attended, residual=x)
@@ -43,7 +42,6 @@ class Layer:
             cu_seqlens_q=batch.cu_seqlens_q,
             page_table=batch.page_table,
             kv_lens=batch.kv_lens,
-            settled=True,
         )
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fuselane.kernels.problems import Product, Rotation
-from fuselane.ops import backends, torch_layers
+from fuselane.kernels.problems import Attention, Product, Rotation
+from fuselane.ops import backends, operators, torch_layers
 
 
 def linear(product: Product) -> Tensor:
@@ -20,6 +20,19 @@ def rotate(rotation: Rotation) -> Tensor:
     if _suits_kernels(rotation.qkv) and "portable" in backends.usable(rotation.qkv.device):
         return backends.load("portable", "layers").rotate(rotation)
     return torch_layers.rotate(rotation)
+
+
+def attend(rotation: Rotation, problem: Attention) -> Tensor:
+    """`rotate`, then attention over the cache that it wrote. `problem.q` is a view of the queries before they turn.
+
+    The index tensors and the cache must be older than the last kernel that fuselane did not launch, since they may be
+    read while earlier kernels still run.
+    """
+    if _suits_kernels(problem.q) and "hopper" in backends.usable(problem.q.device):
+        layers = backends.load("hopper", "layers")
+        if layers.can_attend(problem):
+            return layers.attend(rotation, problem)
+    return operators.run(problem._replace(q=rotate(rotation).view(problem.q.shape)))[0]
 
 
 def _suits_kernels(x: Tensor) -> bool:

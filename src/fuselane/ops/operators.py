@@ -206,7 +206,7 @@ def _register(name: str, signature: str, real: Callable, fake: Callable, functio
     fields = (
         "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? page_table, "
         "Tensor? kv_lens, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, float scale, "
-        "SymInt? left, SymInt? right, float? softcap, float dropout, bool deterministic, bool return_lse, bool settled"
+        "SymInt? left, SymInt? right, float? softcap, float dropout, bool deterministic, bool return_lse"
     )
     operator = torch.library.custom_op(f"fuselane::{name}", real, mutates_args=(), schema=f"({fields}, {signature}")
     operator.register_fake(fake)

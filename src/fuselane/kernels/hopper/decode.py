@@ -1,18 +1,25 @@
 """Attention on Hopper for a few queries a sequence, which takes as long as the cache takes to read.
 
-A KV head's queries fill only the top of a tile, but wgmma has time to spare. A program is small enough to start beside
-the kernel before it, and where the caller allows it has its first keys in hand by the time the queries exist.
+Given a `Rotation`, the kernel also turns the new token and caches it. No copy then depends on the kernel before this
+one, so the first keys are in hand by the time the queries exist.
 """
 
+from dataclasses import dataclass
+
 import torch
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fuselane.kernels.hopper.flash import attend, mma_layout, open_stream, send_blocks
+from fuselane.kernels.hopper.flash import open_stream, send_blocks
+from fuselane.kernels.hopper.narrow import KEYS, WARPS, absorb_warps, attend_by_warp, parts_layout
 from fuselane.kernels.hopper.rows import Rows, describe_rows
-from fuselane.kernels.parts.options import Options, options_of
+from fuselane.kernels.parts.options import Options, conclude, options_of, softmax_scale
+from fuselane.kernels.parts.rotary import head_norms, turned
+from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer
 from fuselane.kernels.parts.splits import (
     MOST_SEQUENCES,
+    Walk,
     finish_segment,
     segment_scratch,
     splittable,
@@ -20,15 +27,27 @@ from fuselane.kernels.parts.splits import (
     take_segment,
 )
 from fuselane.kernels.parts.tensors import Strided, load_queries, padded, strided
-from fuselane.kernels.parts.tiles import Extent, cut
-from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
-from fuselane.kernels.problems import Attention
-from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
+from fuselane.kernels.parts.tiles import Extent, Tile, cut
+from fuselane.kernels.parts.visibility import Window, reach, window_of
+from fuselane.kernels.problems import Attention, Rotation
+from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch, prefetch
 
-# Four stages are over half a processor's shared memory. So no processor gets two programs, however the small kernel
-# before this one was placed, and the kernels after it find one place on each.
-_STAGES = 4
-_MERGE = gl.constexpr(4)  # a merge takes about as long as this many blocks
+_MERGE = gl.constexpr(1)  # a merge takes about as long as this many blocks
+# This is over half a processor's shared memory. So no processor gets two programs, however the kernel before this one
+# was placed, and the kernels after it find one place on each.
+_RING_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the kernel is compiled for."""
+
+    group: int
+    rows: int  # a KV head's queries, padded
+    dim: int
+    value_dim: int
+    padded_dim: int
+    page: int | None
 
 
 def refusals(problem: Attention) -> list[str]:
@@ -37,32 +56,28 @@ def refusals(problem: Attention) -> list[str]:
     return []
 
 
-def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
-    q, k, table = problem.q, problem.k, problem.page_table
-    padded_dim = padded(problem.widest, 64)
-    keys, programs = 8192 // padded_dim, gpu_of(q.device).processors
-    box_keys = min(problem.page or keys, keys)
+def forward(problem: Attention, rotation: Rotation | None = None) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """With a `rotation` this is `ops.layers.attend`, for one query a sequence, and no option but a window."""
+    q, k, v, table = problem.q, problem.k, problem.v, problem.page_table
+    rows, padded_dim = padded(q.shape[1] * problem.group, 1), padded(problem.widest, 64)
+    programs, box_keys = gpu_of(q.device).processors, min(problem.page or KEYS.value, KEYS.value)
     results = problem.new_results()
     launch(
         _decode,
         programs,
         q.device,
-        *(strided(q), *describe_rows(k, box_keys, 1), *describe_rows(problem.v, box_keys, 1)),
+        *(strided(q), *describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
         *(results, table, problem.kv_lens, segment_scratch(problem, programs, padded_dim)),
+        (None,) if rotation is None else (rotation.turns, rotation.slots, k, v, *head_norms(rotation)),
         *cut(problem, 64, problem.group).extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, reach(problem.right), options_of(problem)),
-        *(problem.group, q.shape[3], problem.v.shape[3], padded_dim, problem.page, problem.settled, keys, _STAGES),
-        num_warps=4,
-        maxnreg=128,
+        Shape(problem.group, rows, q.shape[3], v.shape[3], padded_dim, problem.page),
+        _RING_BYTES // (2 * KEYS.value * padded_dim * k.itemsize),
+        num_warps=WARPS.value,
+        maxnreg=80 if rotation and rows <= 8 else 168,  # 80 leaves half the registers to the kernels around it
     )
     return results
-
-
-@gluon.jit
-def _start(extent: Extent, kv_lens: gl.tensor, bounds: gl.tuple, KEYS: gl.constexpr) -> tuple:
-    in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_SEQUENCES // 32], [32], [gl.num_warps()], [0])
-    return start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, bounds, KEYS, _MERGE)
 
 
 @gluon.jit
@@ -70,57 +85,111 @@ def _produce(
     streams: gl.tuple,
     sources: gl.tuple,
     paging: gl.tuple,
+    walk: Walk,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
-    PAGE: gl.constexpr,
-    SETTLED: gl.constexpr,
+    SHAPE: gl.constexpr,
+    NEW: gl.constexpr,
 ) -> None:
-    KEYS: gl.constexpr = streams[0].tiles.shape[1]
-    walk, turn = _start(extent, kv_lens, bounds, KEYS), 0
+    turn = 0
     while walk.at < walk.stop:
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
-        send_blocks(streams, turn, sources, paging, tile, tile.pack, segment, 1, PAGE, SETTLED)
-        turn += segment.blocks
+        cached = Tile(tile.sequence, tile.q_start, tile.queries, tile.k_start, tile.keys - NEW, tile.pack, tile.block)
+        if tile.keys > 0:
+            send_blocks(streams, turn, sources, paging, cached, tile.pack, segment, 1, SHAPE.page, ONCE=True)
+            turn += segment.blocks
+
+
+@gluon.jit
+def _take_new_token(
+    q: Strided, new: gl.tuple, where: gl.tuple, indices: gl.tuple, scale: gl.tensor, SHAPE: gl.constexpr
+) -> tuple:
+    """The turned queries, and their softmax over the new key. Just a tile's first segment sees and caches that key."""
+    turns, slots, k_pages, v_pages, q_gains, k_gains, eps = new
+    extent, tile, segment = where
+    row, column = indices[0][:, None], indices[1][None, :]
+    dtype: gl.constexpr = q.base.dtype.element_ty
+    DIM: gl.constexpr = SHAPE.dim
+    # Memory is about to be busy with weights, and a miss in L2 would then wait for microseconds.
+    slot = gl.load(slots + tile.sequence).to(gl.int64)
+    turns += tile.sequence * DIM
+    prefetch(turns + column % DIM)
+    if q_gains is not None:
+        prefetch(q_gains + column % DIM)
+        prefetch(k_gains + column % DIM)
+    await_inputs()
+
+    heads = q.base + tile.sequence * extent.packs * (SHAPE.group + 2) * DIM
+    key = heads + (extent.packs * SHAPE.group + tile.pack) * DIM
+    value = gl.load(key + extent.packs * DIM + column, column < DIM, 0)
+    queries = turned(heads + (tile.pack * SHAPE.group + row) * DIM, row < SHAPE.group, column, turns, q_gains, eps, DIM)
+    queries, key = queries.to(dtype), turned(key, True, column, turns, k_gains, eps, DIM).to(dtype)
+    mine = segment.index == 0
+    in_cache = (slot * extent.packs + tile.pack) * DIM + column
+    gl.store(k_pages + in_cache, key, mine & (slot >= 0) & (column < DIM))
+    gl.store(v_pages + in_cache, value, mine & (slot >= 0) & (column < DIM))
+
+    peak = gl.where(mine, gl.sum(queries.to(gl.float32) * key.to(gl.float32), 1) * scale, NO_PEAK)[:, None]
+    return queries, (gl.where(mine & (row >= 0), value.to(gl.float32), 0), peak, gl.where(mine, row * 0 + 1.0, 0))
 
 
 @gluon.jit
 def _consume(
     streams: gl.tuple,
     q: Strided,
+    new: gl.tuple,
     results: gl.tuple,
     scratch: gl.tuple,
     options: Options,
+    walk: Walk,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
-    GROUP: gl.constexpr,
-    VALUE_DIM: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> None:
-    KEYS: gl.constexpr = streams[0].tiles.shape[1]
-    PADDED_DIM: gl.constexpr = streams[0].tiles.shape[2]
-    operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(KEYS), 2)
-    merging: gl.constexpr = gl.BlockedLayout([4, 16], [32, 1], [4, 1], [0, 1])
-    walk, turn = _start(extent, kv_lens, bounds, KEYS), 0
-    while walk.at < walk.stop:
+    ROWS: gl.constexpr = SHAPE.rows
+    DIM: gl.constexpr = SHAPE.padded_dim
+    flat: gl.constexpr = gl.SliceLayout(1, parts_layout(DIM))
+    scale = softmax_scale(options)
+    turn = 0
+    while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
-        window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
-        _, clear_start, clear_end, _ = key_blocks(window, 0, tile.queries - 1, KEYS)
-        blocks = segment.first_block, segment.blocks, clear_start, clear_end
-        await_inputs()
-        row, column = gl.arange(0, 64, gl.SliceLayout(1, operand)), gl.arange(0, PADDED_DIM, gl.SliceLayout(0, operand))
-        queries = load_queries(q, tile, tile.sequence, row, column, GROUP)
-        sight = tile, window, 0, segment.index == 0
-        result = attend(queries, streams, turn, sight, options, blocks, 1, GROUP, bounds[0] is not None)
-        indices = (
-            gl.arange(0, 64, gl.SliceLayout(1, mma_layout(PADDED_DIM))),
-            gl.arange(0, PADDED_DIM, gl.SliceLayout(0, mma_layout(PADDED_DIM))),
-            gl.arange(0, 512, gl.SliceLayout(1, merging)),
-            gl.arange(0, 16, gl.SliceLayout(0, merging)),
-        )
-        finish_segment(result, results, scratch, (extent, tile, segment), indices, VALUE_DIM, GROUP)
-        turn += segment.blocks
+        row, column = gl.arange(0, ROWS, gl.SliceLayout(1, flat)), gl.arange(0, DIM, gl.SliceLayout(0, flat))
+        zero = gl.zeros([ROWS, 1], gl.float32, flat)
+        state = gl.zeros([ROWS, DIM], gl.float32, flat), zero + NO_PEAK, zero
+        if tile.keys > 0:  # a padded batch ends in a run of empty tiles, which may all fall to one program
+            window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
+            if new[0] is None:
+                queries = load_queries(q, tile, tile.sequence, row, column, SHAPE.group)
+            else:
+                queries, state = _take_new_token(q, new, (extent, tile, segment), (row, column), scale, SHAPE)
+                window = Window(window.behind, window.ahead, window.keys - 1)
+            warps = attend_by_warp(queries, streams, turn, (tile, window, segment, bounds[0]), options, SHAPE.group)
+            turn += segment.blocks
+            state = absorb_warps(state, warps, streams[0], turn - 1)
+        else:
+            await_inputs()
+        out, peak, total = state
+        lse = gl.max(log_sum_exp(peak, total, scale), 1)
+        head = tile.pack * SHAPE.group + row % SHAPE.group
+        result = conclude(out * normalizer(total), lse, options, head, segment.index == 0)
+        indices = row, column, _merge_indices(min(ROWS, WARPS), DIM)
+        finish_segment(result, results, scratch, (extent, tile, segment), indices, SHAPE.value_dim, SHAPE.group)
     await_inputs()  # even with no work: the next kernel waits for this one alone
+
+
+@gluon.jit
+def _merge_indices(ROWS: gl.constexpr, DIM: gl.constexpr) -> tuple:
+    """No two threads load the same part of a row, and each has all its loads in flight at once."""
+    PARTS: gl.constexpr = min(8192 // (ROWS * DIM), 16)
+    ACROSS: gl.constexpr = WARPS // ROWS
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, 1, max(DIM // 32 // ACROSS, 1)], [1, 1, 32], [ROWS, 1, ACROSS], [2, 1, 0]
+    )
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None]
+    part = gl.arange(0, PARTS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]
+    return row, part, gl.arange(0, DIM, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :]
 
 
 @gluon.jit(do_not_specialize=[*Extent._fields, "k_step", "v_step", "pages", "table_stride", "left", "right"])
@@ -134,6 +203,7 @@ def _decode(
     page_table: gl.tensor,
     kv_lens: gl.tensor,
     scratch: gl.tuple,
+    new: gl.tuple,
     sequences: gl.tensor,
     q_rows: gl.tensor,
     k_rows: gl.tensor,
@@ -144,29 +214,27 @@ def _decode(
     left: gl.tensor,
     right: gl.tensor,
     given: Options,
-    GROUP: gl.constexpr,
-    DIM: gl.constexpr,
-    VALUE_DIM: gl.constexpr,
-    PADDED_DIM: gl.constexpr,
-    PAGE: gl.constexpr,
-    SETTLED: gl.constexpr,
-    KEYS: gl.constexpr,
+    SHAPE: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     options = given
-    q = Strided(q.base, q.batch, q.row, q.head, q.column, DIM * 2)  # a constant width leaves less to do after the wait
+    q = Strided(q.base, q.batch, q.row, q.head, q.column, SHAPE.dim * 2)  # a constant width leaves less to do
     admit_next_kernel()
-    keys = open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
-    streams = keys, open_stream(k.dtype, [STAGES, KEYS, PADDED_DIM], STAGES, 1)
+    DIM: gl.constexpr = SHAPE.padded_dim
+    keys = open_stream(k.dtype, [STAGES, KEYS, DIM], STAGES, 1)
+    streams = keys, open_stream(k.dtype, [STAGES, KEYS, DIM], STAGES, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
-    if not SETTLED:
+    NEW: gl.constexpr = 0 if new[0] is None else 1
+    if new[0] is None:
         await_inputs()
+    in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_SEQUENCES // 32], [32], [WARPS], [0])
+    walk = start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, (left, right), KEYS, _MERGE)
     gl.warp_specialize(
         [
-            (_consume, (streams, q, results, scratch, options, extent, kv_lens, (left, right), GROUP, VALUE_DIM)),
-            (_produce, (streams, sources, paging, extent, kv_lens, (left, right), PAGE, SETTLED)),
+            (_consume, (streams, q, new, results, scratch, options, walk, extent, kv_lens, (left, right), SHAPE)),
+            (_produce, (streams, sources, paging, walk, extent, kv_lens, (left, right), SHAPE, NEW)),
         ],
         [1],
-        [48],
+        [32 if NEW else 56],
     )

@@ -1,7 +1,6 @@
-"""Hopper's one attention loop: a producer sends blocks of keys and values, and a warpgroup folds them into 64 rows.
+"""A producer sends blocks of keys and values, and for prefill a warpgroup folds them into 64 rows.
 
-Both sides take `blocks` as (first, count, clear_start, clear_end), and go through them up or down by STEP.
-Those from clear_start to clear_end need no mask.
+Both sides take `blocks` as (first, count, clear_start, clear_end). Those from clear_start to clear_end need no mask.
 """
 
 from triton.experimental import gluon
@@ -14,7 +13,6 @@ from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
 from fuselane.kernels.parts.tiles import Tile, clamp
 from fuselane.kernels.parts.visibility import hide
-from fuselane.kernels.toolchain import await_inputs
 
 
 @gluon.jit
@@ -35,7 +33,14 @@ def _look_up(paging: gl.tuple, tile: Tile, key: gl.tensor, PAGE: gl.constexpr, K
 
 @gluon.jit
 def _send_block(
-    stream: Stream, turn: gl.tensor, x: Rows, tile: Tile, place: gl.tuple, entries: gl.tuple, PAGE: gl.constexpr
+    stream: Stream,
+    turn: gl.tensor,
+    x: Rows,
+    tile: Tile,
+    place: gl.tuple,
+    entries: gl.tuple,
+    PAGE: gl.constexpr,
+    ONCE: gl.constexpr,
 ) -> None:
     key, head, pages = place
     corners: gl.tuple = ()
@@ -47,7 +52,7 @@ def _send_block(
             corners += (corner(x, clamp(entries[i], 0, pages - 1), 0, filled, key % PAGE, head),)
     stage = reserve(stream.channel, turn)
     landed = send(stream.channel, stage, stream.tiles.shape[1] * stream.tiles.shape[2] * 2)
-    load_rows(x, corners, landed, stream.tiles.index(stage))
+    load_rows(x, corners, landed, stream.tiles.index(stage), ONCE)
 
 
 @gluon.jit
@@ -61,19 +66,16 @@ def send_blocks(
     blocks: gl.tuple,
     STEP: gl.constexpr,
     PAGE: gl.constexpr,
-    EARLY: gl.constexpr = False,
+    ONCE: gl.constexpr = False,
 ) -> None:
-    """If EARLY, the kernel before this one may still be writing the queries' own keys."""
+    """Going up or down by STEP. ONCE says that no other tile reads these blocks."""
     KEYS: gl.constexpr = streams[0].tiles.shape[1]
     key = blocks[0] * KEYS
     entries = _look_up(paging, tile, key, PAGE, KEYS)
     for i in range(blocks[1]):
         upcoming = _look_up(paging, tile, key + STEP * KEYS, PAGE, KEYS)  # a block ahead, to hide the wait for it
-        if EARLY:
-            if key + KEYS > tile.keys - tile.queries:
-                await_inputs()
         for side in gl.static_range(2):
-            _send_block(streams[side], turn + i, sources[side], tile, (key, head, paging[2]), entries, PAGE)
+            _send_block(streams[side], turn + i, sources[side], tile, (key, head, paging[2]), entries, PAGE, ONCE)
         key, entries = key + STEP * KEYS, upcoming
 
 
@@ -96,18 +98,17 @@ def attend(
     sight: gl.tuple,
     options: Options,
     blocks: gl.tuple,
-    STEP: gl.constexpr,
     PACK: gl.constexpr,
     SLIDES: gl.constexpr,
-    storing: gl.tuple = None,
+    storing: gl.tuple,
 ) -> tuple:
-    """The output [64, dim] and log-sum-exp for `q`, which is in shared memory or in registers.
+    """The output [64, dim] and log-sum-exp for `q`, going down the blocks.
 
-    `sight` is the tile, its window, the first of these rows in it, and whether the blocks are its first part.
+    `sight` is the tile, its window, and the first of these rows in it.
     `storing` is a channel and a turn: the turn before it is still being copied out, and is released on the way.
     """
     k, v = streams
-    tile, window, first_row, first_part = sight
+    tile, window, first_row = sight
     block, count, clear_start, clear_end = blocks
     KEYS: gl.constexpr = k.tiles.shape[1]
     DIM: gl.constexpr = k.tiles.shape[2]
@@ -135,7 +136,7 @@ def attend(
 
     # The next block's scores and this block's sums are issued together, and the sums decay in between.
     for _block in range(1, count):
-        block += STEP
+        block -= 1
         next_scores = _start_scores(q, k, turn + 1, unused)
         sums *= gl.convert_layout(decay, by_sum_row)[:, None]
         next_sums = warpgroup_mma(p, v.tiles.index(receive(v.channel, turn)), sums, is_async=True)
@@ -158,4 +159,4 @@ def attend(
     release(v.channel, turn)
     lse = gl.convert_layout(log_sum_exp(peak, total, scale), by_sum_row)
     head = tile.pack * PACK + gl.arange(0, 64, by_sum_row) % PACK
-    return conclude(sums * factor[:, None], lse, options, head, first_part)
+    return conclude(sums * factor[:, None], lse, options, head, True)

@@ -1,20 +1,21 @@
-"""Linear layers on Hopper: one schedule for a few tokens, and one for more."""
+"""A decoder layer's steps on Hopper. Products have one schedule for a few tokens, and one for more."""
 
 import torch
 from torch import Tensor
 
+from fuselane.kernels.hopper import attention, decode
 from fuselane.kernels.hopper.dialect import copyable
-from fuselane.kernels.hopper.matmul import matmul
+from fuselane.kernels.hopper.matmul import MOST_FLOAT_TOKENS, matmul
 from fuselane.kernels.hopper.matvec import fits, matvec
 from fuselane.kernels.portable.pointwise import normalize
-from fuselane.kernels.problems import Int4Weight, Product
+from fuselane.kernels.problems import Attention, Int4Weight, Product, Rotation
 
 
 def linear_refusals(product: Product) -> list[str]:
     x, weight = product.x, product.weight
     if x.dtype not in (torch.float16, torch.bfloat16):
         return [f"it takes float16 or bfloat16, not {x.dtype}"]
-    if not isinstance(weight, Int4Weight) and not fits(product):
+    if not isinstance(weight, Int4Weight) and len(x) > MOST_FLOAT_TOKENS:
         return ["cuBLAS is faster on 16-bit weights for this many tokens"]
     if not all(
         map(copyable, (x, weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,))
@@ -25,3 +26,12 @@ def linear_refusals(product: Product) -> list[str]:
 
 def linear(product: Product) -> Tensor:
     return matvec(product) if fits(product) else matmul(normalize(product.x, product.norm), product)
+
+
+def can_attend(problem: Attention) -> bool:
+    """Whether one kernel can rotate and attend: it takes one new token a sequence."""
+    return problem.decoding and not attention.refusals(problem)
+
+
+def attend(rotation: Rotation, problem: Attention) -> Tensor:
+    return decode.forward(problem, rotation)[0]

@@ -1,11 +1,9 @@
-"""An INT4 product for more than a few tokens.
+"""A product for more than a few tokens, which lie along the side of wgmma that may be as narrow as 16.
 
-Weights are dequantized straight into wgmma's register operand, and tokens lie along its other side, which may be
-as narrow as 16. While the tensor cores work on one piece of the inputs, the warps dequantize the next. Weights and
-tokens each have a producer warp, since only tokens must wait for the kernel before this one.
+INT4 weights are dequantized straight into its register operand: while the tensor cores work on some inputs, the warps
+dequantize the next. Weights and tokens each have a producer warp, since only tokens must wait for the kernel before.
 """
 
-import itertools
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -31,7 +29,7 @@ from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_we
 from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
-from fuselane.kernels.problems import Product
+from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 
@@ -42,60 +40,70 @@ class Work:
     outputs: int
     chunks: int
     tile_tokens: int
-    tile_rows: int
     splits: int
     gated: bool
+    once: bool  # whether each weight is read about once
 
 
 class _Tile(NamedTuple):
-    """How a tile of 128 rows by some tokens is fed, and the microseconds that its work takes on an H100."""
+    """How a tile of _ROWS rows by some tokens is fed, and the microseconds that its work takes on an H100."""
 
-    chunk: int
-    piece: int
+    chunk: int  # the inputs in a stage of weights
+    piece: int  # and in a stage of tokens
     weight_stages: int
     token_stages: int
     per_input: float
     per_split: float
 
 
-_TILES = {
+_INT4_TILES = {
     16: _Tile(512, 256, 3, 4, 0.0024, 1.5),
     32: _Tile(256, 128, 6, 6, 0.0028, 2.0),
     64: _Tile(256, 128, 4, 6, 0.0034, 3.0),
     128: _Tile(256, 64, 4, 8, 0.0055, 5.0),
     256: _Tile(256, 64, 2, 5, 0.0100, 10.0),
 }
-_ROWS = 128
+_FLOAT_TILES = {
+    16: _Tile(128, 128, 5, 5, 0.008, 1.5),
+    32: _Tile(128, 128, 5, 5, 0.008, 2.0),
+    64: _Tile(128, 128, 4, 4, 0.008, 3.0),
+    128: _Tile(128, 128, 3, 3, 0.009, 5.0),
+}
+MOST_FLOAT_TOKENS = max(_FLOAT_TILES)
+_ROWS = gl.constexpr(128)
+_STEP = gl.constexpr(32)  # the inputs that are dequantized at a time
+_LAG = gl.constexpr(2)  # the steps in flight meanwhile; at most a piece
 
 
 @cache
-def _quickest(tokens: int, outputs: int, inputs: int, processors: int) -> tuple[int, int]:
-    """A tile's tokens and its splits. Few tiles leave processors idle, but narrow ones and splits each cost time."""
+def _quickest(coded: bool, tokens: int, outputs: int, inputs: int, processors: int) -> tuple[int, _Tile, int]:
+    """A tile's tokens, feed and splits. Few tiles leave processors idle, but narrow ones and splits cost time."""
 
-    def time(choice: tuple[int, int]) -> float:
-        tile, splits = _TILES[choice[0]], choice[1]
-        rounds = -(-(-(-tokens // choice[0]) * -(-outputs // _ROWS) * splits) // processors)
+    def time(choice: tuple[int, _Tile, int]) -> float:
+        width, tile, splits = choice
+        rounds = -(-(-(-tokens // width) * -(-outputs // _ROWS.value) * splits) // processors)
         chunks = -(-inputs // (tile.chunk * splits))
         return rounds * (1 + chunks * tile.chunk * tile.per_input + tile.per_split * (splits > 1) * (1 + splits / 16))
 
-    return min(itertools.product(_TILES, range(1, 9)), key=time)
+    tiles = _INT4_TILES if coded else _FLOAT_TILES
+    return min(((*tile, splits) for tile in tiles.items() for splits in range(1, 9)), key=time)
 
 
 def matmul(x: Tensor, product: Product) -> Tensor:
     """`x` is the product's, already normalized."""
-    outputs, inputs = product.weight.shape
-    processors = gpu_of(x.device).processors
+    (outputs, inputs), coded = product.weight.shape, isinstance(product.weight, Int4Weight)
+    processors, rows = gpu_of(x.device).processors, _ROWS.value
     # Lengths share settings by powers of two, so that few kernels are ever compiled.
-    tokens, splits = _quickest(min(1 << (len(x) - 1).bit_length(), 2048), outputs, inputs, processors)
-    tile, tiles = _TILES[tokens], -(-len(x) // tokens) * -(-outputs // _ROWS)
+    tokens, tile, splits = _quickest(coded, min(1 << (len(x) - 1).bit_length(), 2048), outputs, inputs, processors)
+    tiles = -(-len(x) // tokens) * -(-outputs // rows)
     out = product.new_result()
     launch(
         _matmul,
-        min(tiles * splits, processors),
+        processors,
         x.device,
-        *(*describe_weight(product.weight, _ROWS, tile.chunk), describe(x, [tokens, tile.piece])),
-        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, _ROWS // 2 * tokens, x.device)),
-        *(len(x), Work(outputs, -(-inputs // tile.chunk), tokens, _ROWS, splits, product.gated)),
+        *(*describe_weight(product.weight, rows, tile.chunk), describe(x, [tokens, tile.piece])),
+        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device)),
+        *(len(x), Work(outputs, -(-inputs // tile.chunk), tokens, splits, product.gated, once=len(x) <= 256)),
         *(tile.weight_stages, tile.token_stages),
         num_warps=4,
         maxnreg=168,
@@ -105,7 +113,7 @@ def matmul(x: Tensor, product: Product) -> Tensor:
 
 @gluon.jit
 def _jobs(tokens: gl.tensor, WORK: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(tokens, WORK.tile_tokens) * gl.cdiv(WORK.outputs, WORK.tile_rows) * WORK.splits
+    return gl.cdiv(tokens, WORK.tile_tokens) * gl.cdiv(WORK.outputs, _ROWS) * WORK.splits
 
 
 @gluon.jit
@@ -114,13 +122,13 @@ def _locate(tokens: gl.tensor, WORK: gl.constexpr, job: gl.tensor) -> tuple:
 
     Jobs that run together form a block of a few token tiles by a few row tiles, and so share both through L2.
     """
-    ROW_TILES: gl.constexpr = (WORK.outputs + WORK.tile_rows - 1) // WORK.tile_rows
+    ROW_TILES: gl.constexpr = (WORK.outputs + _ROWS - 1) // _ROWS
     tile, split = job // WORK.splits, job % WORK.splits
     i, j = tl.swizzle2d(
         tile // ROW_TILES, tile % ROW_TILES, gl.cdiv(tokens, WORK.tile_tokens), gl.to_tensor(ROW_TILES), 8
     )
     first_chunk, end_chunk = split * WORK.chunks // WORK.splits, (split + 1) * WORK.chunks // WORK.splits
-    return i * WORK.tile_tokens, j * WORK.tile_rows, first_chunk, end_chunk
+    return i * WORK.tile_tokens, j * _ROWS, first_chunk, end_chunk
 
 
 @gluon.jit
@@ -131,7 +139,7 @@ def _produce_weights(
     for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
         _, row, first_chunk, end_chunk = _locate(tokens, WORK, job)
         for chunk in range(first_chunk, end_chunk):
-            send_weights(ring, turn, matrix, groups, row, chunk)
+            send_weights(ring, turn, matrix, groups, row, chunk, WORK.once)
             turn += 1
 
 
@@ -172,26 +180,41 @@ def _pieces(words: gl.tensor, COUNT: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def _multiply(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
+def _add_codes(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
     """Add one chunk into y [rows, tokens]. It ends with nothing in flight, or ptxas would serialize the loop."""
     ROWS: gl.constexpr = y.shape[0]
-    PIECES: gl.constexpr = ring.matrix.shape[2] * 8 // x.tiles.shape[2]
+    STEPS: gl.constexpr = ring.matrix.shape[2] * 8 // _STEP
+    PER_PIECE: gl.constexpr = x.tiles.shape[2] // _STEP
     operand: gl.constexpr = gl.DotOperandLayout(0, y.type.layout, 2)
     all_words, all_groups = _read_words(ring, receive(ring.channel, turn), FIRST_ROW, ROWS)
-    words, groups = _pieces(all_words, PIECES), _pieces(all_groups, PIECES)
-    sums = y
+    words, groups = _pieces(all_words, STEPS), _pieces(all_groups, STEPS)
+    sums, piece = y, turn * (STEPS // PER_PIECE)
     weights: gl.tuple = ()
-    for i in gl.static_range(PIECES):
+    for i in gl.static_range(STEPS):
         weights += (gl.convert_layout(dequantize(words[i], groups[i], x.tiles.dtype), operand, assert_trivial=True),)
-        columns = x.tiles.index(receive(x.channel, turn * PIECES + i)).permute((1, 0))
-        sums = warpgroup_mma(weights[i], columns, sums, is_async=True)
+        if i % PER_PIECE == 0:
+            columns = x.tiles.index(receive(x.channel, piece + i // PER_PIECE))
+        sums = warpgroup_mma(
+            weights[i], columns.slice(i % PER_PIECE * _STEP, _STEP, 1).permute((1, 0)), sums, is_async=True
+        )
         if i == 0:
             release_after_loads(ring.channel, turn)
-        else:
-            warpgroup_mma_wait(1, (weights[i - 1],))  # naming an operand keeps its registers intact until now
-            release(x.channel, turn * PIECES + i - 1)
-    y, _ = warpgroup_mma_wait(0, (sums, weights[PIECES - 1]))
-    release(x.channel, turn * PIECES + PIECES - 1)
+        if i >= _LAG:
+            warpgroup_mma_wait(_LAG, (weights[i - _LAG],))  # naming an operand keeps its registers intact until now
+            if (i - _LAG + 1) % PER_PIECE == 0:
+                release(x.channel, piece + (i - _LAG) // PER_PIECE)
+    y = warpgroup_mma_wait(0, (sums,) + weights[STEPS - _LAG :])[0]
+    release(x.channel, piece + STEPS // PER_PIECE - 1)
+    return y
+
+
+@gluon.jit
+def _add_floats(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
+    weights = ring.matrix.index(receive(ring.channel, turn)).slice(FIRST_ROW, y.shape[0])
+    sums = warpgroup_mma(weights, x.tiles.index(receive(x.channel, turn)).permute((1, 0)), y, is_async=True)
+    y = warpgroup_mma_wait(0, (sums,))
+    release(ring.channel, turn)
+    release(x.channel, turn)
     return y
 
 
@@ -233,8 +256,9 @@ def _consume(
     WORK: gl.constexpr,
     ME: gl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = WORK.tile_rows // 2
+    ROWS: gl.constexpr = _ROWS // 2
     TOKENS: gl.constexpr = WORK.tile_tokens
+    CODED: gl.constexpr = ring.matrix.dtype == gl.int32
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
     await_inputs()
     turn = 0
@@ -242,13 +266,23 @@ def _consume(
         first_token, first_row, first_chunk, end_chunk = _locate(tokens, WORK, job)
         y = gl.zeros([ROWS, TOKENS], gl.float32, mma)
         for _chunk in range(first_chunk, end_chunk):
-            y = _multiply(y, ring, x, turn, ME * ROWS)
+            if CODED:
+                y = _add_codes(y, ring, x, turn, ME * ROWS)
+            else:
+                y = _add_floats(y, ring, x, turn, ME * ROWS)
             turn += 1
         last = True
         if WORK.splits > 1:
             last, y = _sum_splits(y, scratch, job // WORK.splits * 2 + ME, job % WORK.splits, WORK.splits)
         if last:
-            _finish(y * (1 / weight_unit(x.tiles.dtype)), after, tokens, WORK, first_token, first_row + ME * ROWS)
+            _finish(
+                y * (1 / weight_unit(x.tiles.dtype)) if CODED else y,
+                after,
+                tokens,
+                WORK,
+                first_token,
+                first_row + ME * ROWS,
+            )
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -266,7 +300,7 @@ def _matmul(
     TOKEN_STAGES: gl.constexpr,
 ) -> None:
     admit_next_kernel()
-    PIECES: gl.constexpr = matrix.block_type.shape[1] * 8 // x.block_type.shape[1]
+    PIECES: gl.constexpr = 1 if groups is None else matrix.block_type.shape[1] * 8 // x.block_type.shape[1]
     ring = weight_ring(matrix, groups, WEIGHT_STAGES, 2)
     stream = Stream(stages_for(x, TOKEN_STAGES), open_channel(TOKEN_STAGES, 2))
     gl.warp_specialize(

@@ -17,31 +17,56 @@ from fuselane.kernels.parts.products import add_bias, deliver, destination, gate
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
-_WARPS, _STAGES = 8, 4  # of 16 KB each
+_SHARE = 99_500  # bytes of a processor's shared memory: what is left beside attention's decode
+_IN_FLIGHT = gl.constexpr(2)  # stages, while a ring first fills. More would only queue ahead of the running kernel.
+
+
+def _staged_bytes(tokens: int, inputs: int) -> int:
+    return 2 * (inputs + -inputs % 1024) << (tokens - 1).bit_length()
 
 
 def fits(product: Product) -> bool:
-    """Whether the tokens fit a tensor core's narrow side, and their activations shared memory."""
-    tokens, inputs = product.x.shape
-    return tokens <= 8 and inputs << (tokens - 1).bit_length() <= 32 << 10
+    """Whether the tokens fit a tensor core's narrow side, and their activations a program's share of a processor.
+
+    They pass through registers on their way to shared memory, and a norm holds them there for longer.
+    """
+    return len(product.x) <= 8 and _staged_bytes(*product.x.shape) <= (32 if product.norm else 56) << 10
+
+
+def _stages(tokens: int, inputs: int, outputs: int, stage_bytes: int, shared_bytes: int) -> int:
+    """Four, or three to keep to a share. An MLP's first product waits all through attention, so it takes more.
+
+    That is whatever leaves room for the MLP's second, which has half as many inputs as this has outputs.
+    """
+
+    def needs(inputs: int, stages: int) -> int:
+        return _staged_bytes(tokens, inputs) + stages * stage_bytes + (tokens << 10) + 128
+
+    usual = 4 if needs(inputs, 4) <= _SHARE else 3
+    if outputs < 4 * inputs:
+        return usual
+    room = shared_bytes - 1024 - max(needs(outputs // 2, 3), _SHARE)  # the hardware keeps 1 KB of each program's
+    return max((room - needs(inputs, 0)) // stage_bytes, usual)
 
 
 def matvec(product: Product) -> Tensor:
     """Every processor gets a program, even an idle one. Two fit, so the next kernel then finds one place on each."""
-    x, (outputs, inputs) = product.x, product.weight.shape
-    rows, chunk = (32, 1024) if isinstance(product.weight, Int4Weight) else (16, 512)
-    programs, tokens = gpu_of(x.device).processors, 1 << (len(x) - 1).bit_length()
+    x, weight, (outputs, inputs) = product.x, product.weight, product.weight.shape
+    gpu, tokens = gpu_of(x.device), 1 << (len(x) - 1).bit_length()
+    rows, chunk = (32, 1024) if isinstance(weight, Int4Weight) else (16, 512)
+    stage_bytes = (16 << 10) + (rows * chunk // weight.group_size * 4 if isinstance(weight, Int4Weight) else 0)
+    turns = -(-outputs // (rows * gpu.processors)) * -(-inputs // chunk)
     out = product.new_result()
     launch(
         _matvec,
-        programs,
+        gpu.processors,
         x.device,
-        *describe_weight(product.weight, rows, chunk),
+        *describe_weight(weight, rows, chunk),
         *(x, *(product.norm or (None, None)), product.bias, product.residual, out, len(x)),
         *(inputs, outputs, product.gated, tokens, chunk),
-        min(_STAGES, -(-outputs // (rows * programs)) * -(-inputs // chunk)),
-        num_warps=_WARPS,
-        maxnreg=72 if tokens * inputs <= 16 << 10 else 168,  # activations pass through registers
+        min(_stages(tokens, inputs, outputs, stage_bytes, gpu.shared_bytes), turns),
+        num_warps=8,
+        maxnreg=80,
     )
     return out
 
@@ -97,14 +122,14 @@ def _stage_activations(
 
 @gluon.jit
 def _columns(x: gl.shared_memory_descriptor, SPANS: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
-    """A chunk of activations as the right operand [spans, inputs, 8]. Fewer than eight tokens repeat."""
+    """A chunk of activations as the right operand [spans, inputs, tokens]."""
     TOKENS: gl.constexpr = x.shape[0]
     SPAN: gl.constexpr = x.shape[1] // SPANS
     right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
     # Running an operand's reshape backwards gives the layout in which to load it, so that no data moves after.
-    like = gl.zeros([SPANS, SPAN, 8], x.dtype, right).permute([2, 0, 1]).reshape([8 // TOKENS, TOKENS, SPANS * SPAN])
-    columns, _ = gl.broadcast(x.load(gl.SliceLayout(0, like.type.layout))[None, :, :], like)
-    return gl.convert_layout(columns.reshape([8, SPANS, SPAN]).permute([1, 2, 0]), right, assert_trivial=True)
+    like = gl.zeros([SPANS, SPAN, TOKENS], x.dtype, right).permute([2, 0, 1]).reshape([TOKENS, SPANS * SPAN])
+    columns = x.load(like.type.layout).reshape([TOKENS, SPANS, SPAN]).permute([1, 2, 0])
+    return gl.convert_layout(columns, right, assert_trivial=True)
 
 
 @gluon.jit
@@ -130,19 +155,16 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
     """A span is a group, and adds scale * (codes . x - zero * ones . x): far fewer instructions than dequantizing."""
     GROUPS: gl.constexpr = sums.shape[0]
     ROWS: gl.constexpr = sums.shape[1]
+    TOKENS: gl.constexpr = sums.shape[2]
     WORDS: gl.constexpr = ring.matrix.shape[2]
     mma: gl.constexpr = sums.type.layout
     words = ring.matrix.index(stage).load(word_layout(ROWS, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
     scale, zero = scale_and_zero(ring.groups.index(stage).load(gl.SliceLayout(2, mma))[:, :, None], columns.dtype)
     dots = mma_v2(_left(bare_codes(words, columns.dtype), GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
 
-    ones = gl.full([16, WORDS], 0x11111111, gl.int32, word_layout(16, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
+    ones = gl.full([1, WORDS], 0x11111111, gl.int32, word_layout(1, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
     ones = _left(bare_codes(ones, columns.dtype), GROUPS, mma)
-    totals = mma_v2(ones, columns, gl.zeros([GROUPS, 16, 8], gl.float32, mma))
-    stacked = dots.reshape([GROUPS, ROWS // 16, 16, 8])  # each 16 rows have the same totals
-    totals = gl.convert_layout(totals, gl.SliceLayout(1, stacked.type.layout), assert_trivial=True)[:, None, :, :]
-    totals = gl.convert_layout(gl.broadcast(totals, stacked)[0].reshape(sums.shape), mma, assert_trivial=True)
-    return sums + scale * (dots - zero * totals)
+    return sums + scale * (dots - zero * mma_v2(ones, columns, gl.zeros([GROUPS, 1, TOKENS], gl.float32, mma)))
 
 
 @gluon.jit
@@ -153,7 +175,9 @@ def _produce(
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
         for chunk in range(CHUNKS):
-            send_weights(ring, turn, matrix, groups, row, chunk)
+            if (turn >= _IN_FLIGHT) & (turn < ring.matrix.shape[0]):
+                receive(ring.channel, turn - _IN_FLIGHT)
+            send_weights(ring, turn, matrix, groups, row, chunk, ONCE=True)
             turn += 1
 
 
@@ -175,26 +199,28 @@ def _consume(
     CODED: gl.constexpr = ring.matrix.dtype == gl.int32
     SPANS: gl.constexpr = ring.groups.shape[1] if CODED else WARPS
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [2, 16], [WARPS, 1], [1, 0])
-    by_column: gl.constexpr = gl.BlockedLayout([1, 1], [2, 16], [WARPS, 1], [1, 0])
-    gathered: gl.constexpr = gl.BlockedLayout([WARPS, 1, PAIR], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
+    by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [1, 32], [WARPS, 1], [1, 0])
+    by_column: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
+    gathered: gl.constexpr = gl.BlockedLayout([1, 1, PAIR], [1, 1, 32], [1, WARPS, 1], [2, 1, 0])
 
     activations = _stage_activations(before[0], before[1], before[2], tokens, INPUTS, TOKENS, CHUNK, CODED)
+    UNROLL: gl.constexpr = 2 - activations.shape[0] % 2
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
-        token = gl.arange(0, 8, gl.SliceLayout(1, by_column))
+        token = gl.arange(0, TOKENS, gl.SliceLayout(1, by_column))
         column = row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, by_column))
         to = destination(after[2], after[1], token, column, tokens, OUTPUTS // PAIR)
-        sums = gl.zeros([SPANS, ROWS, 8], gl.float32, mma)
-        for chunk in range(activations.shape[0]):
-            columns = _columns(activations.index(chunk), SPANS, mma)
-            if CODED:
-                sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
-            else:
-                sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
-            release_after_loads(ring.channel, turn)
-            turn += 1
-        by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, 8]), 0).permute([0, 2, 1])
+        sums = gl.zeros([SPANS, ROWS, TOKENS], gl.float32, mma)
+        for chunk in range(0, activations.shape[0], UNROLL):
+            for i in gl.static_range(UNROLL):
+                columns = _columns(activations.index(chunk + i), SPANS, mma)
+                if CODED:
+                    sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
+                else:
+                    sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
+                release_after_loads(ring.channel, turn)
+                turn += 1
+        by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, TOKENS]), 0).permute([0, 2, 1])
         y = gl.convert_layout(gl.sum(gl.convert_layout(by_warp, gathered), 0), by_output)
         if CODED:
             y *= 1 / code_unit(activations.dtype)
@@ -228,5 +254,5 @@ def _matvec(
             (_produce, (ring, matrix, groups, (INPUTS + CHUNK - 1) // CHUNK, OUTPUTS)),
         ],
         [1],
-        [24],
+        [32],
     )

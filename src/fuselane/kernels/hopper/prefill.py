@@ -135,10 +135,8 @@ def _consume(
     while tl.condition(tile.queries > 0, disable_licm=WIDE):  # or hoisted addresses would spill
         q, first_row = shared.q.tiles.index(stage * 2 + ME), (tile.block * 2 + ME) * 64
         window, blocks = _blocks(tile, bounds, PACK, KEYS)
-        sight, storing = (tile, window, first_row, True), (shared.q.channel, turn) if QUERY_STAGES > 1 else None
-        result = attend(
-            q, (shared.k, shared.v), key_turn, sight, options, blocks, -1, PACK, bounds[0] is not None, storing
-        )
+        sight, storing = (tile, window, first_row), (shared.q.channel, turn) if QUERY_STAGES > 1 else None
+        result = attend(q, (shared.k, shared.v), key_turn, sight, options, blocks, PACK, bounds[0] is not None, storing)
         q.store(result[0].to(q.dtype))
         fence_async_shared()
         store_rows(out, _query_corner(out, tile, first_row), q)

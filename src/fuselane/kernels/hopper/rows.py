@@ -12,7 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fuselane.kernels.hopper.dialect import async_add, async_load, async_store, copyable, describe, reinterpret
+from fuselane.kernels.hopper.dialect import async_add, async_store, copyable, describe, reinterpret
+from fuselane.kernels.hopper.eviction import load_box
 
 _BOX_BYTES = 128  # a box is one swizzle pattern wide, so that boxes of few rows stack into a tile
 _EDGE = gl.constexpr(1 << 30)
@@ -52,14 +53,24 @@ def _as_boxes(tile: gl.shared_memory_descriptor, x: Rows) -> gl.shared_memory_de
 
 @gluon.jit
 def load_rows(
-    x: Rows, corners: gl.tuple, landed: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
+    x: Rows,
+    corners: gl.tuple,
+    landed: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+    ONCE: gl.constexpr = False,
 ) -> None:
     """Fill `tile` from the top down, with a box's worth of rows from each corner."""
     COLUMNS: gl.constexpr = x.boxes.block_type.shape[4]
     boxes = _as_boxes(tile, x)
     for part in gl.static_range(len(corners)):
         for i in gl.static_range(tile.shape[1] // COLUMNS):
-            async_load(x.boxes, corners[part] + (i * COLUMNS,), landed, boxes.index(i * len(corners) + part))
+            load_box(
+                x.boxes,
+                corners[part] + (gl.to_tensor(i * COLUMNS),),
+                landed,
+                boxes.index(i * len(corners) + part),
+                ONCE,
+            )
 
 
 @gluon.jit

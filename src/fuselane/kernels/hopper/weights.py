@@ -7,7 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fuselane.kernels.hopper.channel import Channel, open_channel, reserve, send, stages_for
-from fuselane.kernels.hopper.dialect import async_load, describe
+from fuselane.kernels.hopper.dialect import describe
+from fuselane.kernels.hopper.eviction import load_box
 from fuselane.kernels.problems import Int4Weight, Weight
 
 
@@ -33,13 +34,19 @@ def weight_ring(matrix: gl.tensor, groups: gl.tensor, STAGES: gl.constexpr, READ
 
 @gluon.jit
 def send_weights(
-    ring: WeightRing, turn: gl.tensor, matrix: gl.tensor, groups: gl.tensor, row: gl.tensor, chunk: gl.tensor
+    ring: WeightRing,
+    turn: gl.tensor,
+    matrix: gl.tensor,
+    groups: gl.tensor,
+    row: gl.tensor,
+    chunk: gl.tensor,
+    ONCE: gl.constexpr,
 ) -> None:
     stage = reserve(ring.channel, turn)
     landed = send(ring.channel, stage, matrix.block_type.nbytes + (0 if groups is None else groups.block_type.nbytes))
-    async_load(matrix, [row, chunk * matrix.block_type.shape[1]], landed, ring.matrix.index(stage))
+    load_box(matrix, [row, chunk * matrix.block_type.shape[1]], landed, ring.matrix.index(stage), ONCE)
     if groups is not None:
-        async_load(groups, [chunk * groups.block_type.shape[0], row], landed, ring.groups.index(stage))
+        load_box(groups, [chunk * groups.block_type.shape[0], row], landed, ring.groups.index(stage), ONCE)
 
 
 @gluon.constexpr_function
@@ -54,8 +61,8 @@ def word_layout(rows: int, words: int, row_warps: int, word_warps: int, span: in
 
     own_words = doubling(4, span) + doubling(span * word_warps, words)
     return gl.DistributedLinearLayout(
-        reg_bases=[[8, 0]] + [[0, w] for w in own_words] + [[r, 0] for r in doubling(16 * row_warps, rows)],
-        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
+        reg_bases=[[8 % rows, 0]] + [[0, w] for w in own_words] + [[r, 0] for r in doubling(16 * row_warps, rows)],
+        lane_bases=[[0, 1], [0, 2], [1 % rows, 0], [2 % rows, 0], [4 % rows, 0]],
         warp_bases=[[r, 0] for r in doubling(16, 16 * row_warps)] + [[0, w] for w in doubling(span, span * word_warps)],
         block_bases=[],
         shape=[rows, words],

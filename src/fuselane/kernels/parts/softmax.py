@@ -27,6 +27,16 @@ def absorb(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, scale: tl.tenso
 
 
 @triton.jit
+def absorb_parts(state: tl.tuple, sums: tl.tensor, peaks: tl.tensor, totals: tl.tensor, scale: tl.tensor) -> tuple:
+    """Attention again, with parts of a row for its keys.
+
+    `state` is the sums [rows, dim], and the peak and total [rows, 1]. The parts' own have an axis 1 for the part.
+    """
+    weights, decay, peak, _ = absorb(peaks, state[1], state[2], scale)
+    return state[0] * decay + tl.sum(weights * sums, 1), peak, state[2] * decay + tl.sum(weights * totals, 1)
+
+
+@triton.jit
 def normalizer(total: tl.tensor) -> tl.tensor:
     """1 / total, and a harmless 1 for a row that saw no key."""
     return 1.0 / tl.where(total == 0, 1.0, total)

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fuselane.kernels.counters import counters
 from fuselane.kernels.parts.arrival import is_last
-from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
+from fuselane.kernels.parts.softmax import NO_PEAK, absorb_parts, log_sum_exp, normalizer
 from fuselane.kernels.parts.tensors import locate, store_result
 from fuselane.kernels.parts.tiles import Extent, Tile, clamp
 from fuselane.kernels.parts.visibility import key_blocks, window_of
@@ -114,11 +114,11 @@ def finish_segment(
 ) -> None:
     """Deliver a segment's output [rows, padded dim] and log-sum-exp [rows], merging if its tile has others.
 
-    `indices` number the rows and columns of the output, then the elements and parts that a merge takes at a time.
-    Those elements are whole rows.
+    `indices` number the output's rows and columns. Their third is what a merge takes at a time: rows [rows, 1],
+    parts [1, parts] and columns [1, padded dim].
     """
     extent, tile, segment = where
-    row, column, element, part = indices
+    row, column, block = indices
     if segment.parts == 1:
         store_result(result, results, locate(extent, tile, tile.sequence, row, GROUP), column, dim)
     else:
@@ -129,34 +129,29 @@ def finish_segment(
         tl.store(partials + mine[:, None] * PADDED_DIM + column[None, :], result[0], (row < rows)[:, None])
         tl.store(lses + mine, result[1], row < rows)
         if is_last(scratch[2] + segment.owner, segment.parts):
-            for first in range(0, rows * PADDED_DIM, element.shape[0]):
-                at = first // element.shape[0] * element.shape[0] + element
-                out, lse = _merge(partials, lses, at, part, rows, segment.parts, PADDED_DIM)
-                in_out, in_lse, real = locate(extent, tile, tile.sequence, at // PADDED_DIM, GROUP)
-                tl.store(results[0] + in_out * dim + element % PADDED_DIM, out, real & (element % PADDED_DIM < dim))
+            for first in range(0, rows, block[0].shape[0]):
+                out, lse = _merge(partials, lses, (first + block[0], block[1], block[2]), rows, segment.parts)
+                in_out, in_lse, real = locate(extent, tile, tile.sequence, first + block[0][:, :, None], GROUP)
+                place = block[2][:, None, :]
+                tl.store(results[0] + in_out * dim + place, out[:, None, :], real & (place < dim))
                 if results[1] is not None:
-                    tl.store(results[1] + in_lse, lse, real & (element % PADDED_DIM == 0))
+                    tl.store(results[1] + in_lse, lse[:, None, :], real)
 
 
 @triton.jit
-def _merge(
-    partials: tl.tensor,
-    lses: tl.tensor,
-    element: tl.tensor,
-    part: tl.tensor,
-    rows: tl.tensor,
-    parts: tl.tensor,
-    DIM: tl.constexpr,
-) -> tuple:
-    """Attention again, for each element of the output: parts are its keys, and their log-sum-exps its scores."""
-    out = (element * 0).to(tl.float32)
-    peak, total = out + NO_PEAK, out
-    for first in range(0, parts, part.shape[0]):
-        first_row = (first + part)[None, :] * rows
-        present = (element // DIM < rows)[:, None] & (first + part < parts)[None, :]
+def _merge(partials: tl.tensor, lses: tl.tensor, block: tl.tuple, rows: tl.tensor, parts: tl.tensor) -> tuple:
+    row, part, column = block
+    total = tl.max(row[:, :, None] * 0, 1).to(tl.float32)
+    state = total + (column * 0).to(tl.float32), total + NO_PEAK, total
+    for first in range(0, parts, part.shape[1]):
+        at, present = (first + part) * rows + row, (row < rows) & (first + part < parts)
         # Other processors wrote these, so they are read past L1.
-        scores = tl.load(lses + first_row + (element // DIM)[:, None], present, float("-inf"), cache_modifier=".cg")
-        values = tl.load(partials + first_row * DIM + element[:, None], present, 0, cache_modifier=".cg")
-        weights, decay, peak, total = absorb(scores, peak, total, None)
-        out = out * decay + tl.sum(weights * values, 1)
-    return out * normalizer(total), log_sum_exp(peak, total, None)
+        scores = tl.load(lses + at, present, float("-inf"), cache_modifier=".cg")
+        values = tl.load(
+            partials + at[:, :, None] * column.shape[1] + column[:, None, :],
+            present[:, :, None],
+            0,
+            cache_modifier=".cg",
+        )
+        state = absorb_parts(state, values, scores[:, :, None], 1.0, None)
+    return state[0] * normalizer(state[2]), log_sum_exp(state[1], state[2], None)

@@ -191,5 +191,6 @@ def _forward(
         while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
             tile, segment, walk = take_segment(walk, extent, kv_lens, (left, right), KEYS)
             result = _attend(sources, tile, tile.sequence, segment, SHAPE, KEYS)
-            indices = row, column, tl.arange(0, max(SHAPE.value_dim, 256)), tl.arange(0, 8)
+            merged_row = tl.arange(0, max(256 // SHAPE.value_dim, 1))[:, None]
+            indices = row, column, (merged_row, tl.arange(0, 8)[None, :], column[None, :])
             finish_segment(result, results, scratch, (extent, tile, segment), indices, dim, SHAPE.group)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fuselane.kernels.parts.products import deliver, destination, gate, inverse_rms
+from fuselane.kernels.parts.rotary import head_norms, turned
 from fuselane.kernels.problems import Norm, Rotation
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
@@ -49,15 +50,14 @@ def _apply_gate(y: tl.tensor, residual: tl.tensor, out: tl.tensor, WIDTH: tl.con
 
 
 def rotate(rotation: Rotation) -> Tensor:
-    qkv, q_norm, k_norm = rotation.qkv, rotation.q_norm, rotation.k_norm
+    qkv = rotation.qkv
     tokens, all_heads, dim = qkv.shape
     kv_heads = rotation.k_pages.shape[2]
-    q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
-    norms = (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else None
-    half = triton.next_power_of_2(dim // 2)
-    block = max(512 // half, 1)  # few registers, so that it fits beside the kernels on both sides
-    tensors = qkv, rotation.turns, rotation.slots, q, rotation.k_pages, rotation.v_pages, norms
-    launch(_rotate, tokens * -(-all_heads // block), qkv.device, *tensors, q.shape[1], kv_heads, dim, block, half)
+    q, padded_dim = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim), triton.next_power_of_2(dim)
+    block = max(1024 // padded_dim, 1)  # few registers, so that it fits beside the kernels on both sides
+    tensors = qkv, rotation.turns, rotation.slots, q, rotation.k_pages, rotation.v_pages, *head_norms(rotation)
+    sizes = q.shape[1], kv_heads, dim, block, padded_dim
+    launch(_rotate, tokens * -(-all_heads // block), qkv.device, *tensors, *sizes)
     return q
 
 
@@ -69,47 +69,30 @@ def _rotate(
     q: tl.tensor,
     k_pages: tl.tensor,
     v_pages: tl.tensor,
-    norms: tl.tuple,
+    q_gains: tl.tensor,
+    k_gains: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-    HALF: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ) -> None:
-    """A program takes BLOCK of one token's heads, be they queries, keys or values, as halves a and b."""
+    """A program takes BLOCK of one token's heads, be they queries, keys or values."""
     admit_next_kernel()
     await_inputs()
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     token = (tl.program_id(0) // tl.cdiv(ALL_HEADS, BLOCK)).to(tl.int64)
     head = tl.program_id(0) % tl.cdiv(ALL_HEADS, BLOCK) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    column = tl.arange(0, HALF)[None, :]
-    inside = column < DIM // 2
-    is_query, is_value, real = head < HEADS, head >= HEADS + KV_HEADS, (head < ALL_HEADS) & inside
+    column = tl.arange(0, PADDED_DIM)[None, :]
+    is_query, is_value, real = head < HEADS, head >= HEADS + KV_HEADS, (head < ALL_HEADS) & (column < DIM)
 
-    slot = tl.load(slots + token).to(tl.int64)
-    cos, sin = _halves(turns + token * DIM + column, inside, DIM)
-    raw_a, raw_b = _halves(qkv + (token * ALL_HEADS + head) * DIM + column, real, DIM)
-    a, b = raw_a, raw_b
-    if norms is not None:
-        q_a, q_b = _halves(norms[0] + column, inside, DIM)
-        k_a, k_b = _halves(norms[1] + column, inside, DIM)
-        factor = inverse_rms(a * a + b * b, DIM, norms[2])
-        a, b = a * factor * tl.where(is_query, q_a, k_a), b * factor * tl.where(is_query, q_b, k_b)
-    a, b = tl.where(is_value, raw_a, a * cos - b * sin), tl.where(is_value, raw_b, b * cos + a * sin)
+    slot, heads = tl.load(slots + token).to(tl.int64), qkv + (token * ALL_HEADS + head) * DIM
+    value = tl.load(heads + column, real & is_value)
+    gains = None if q_gains is None else tl.where(is_query, q_gains, k_gains)
+    x = turned(heads, ~is_value, column, turns + token * DIM, gains, eps, DIM)
 
-    in_q = (token * HEADS + head) * DIM + column
     in_cache = (slot * KV_HEADS + head - HEADS) * DIM + column
-    _store_halves(q + in_q, a, b, real & is_query, DIM)
-    _store_halves(k_pages + in_cache, a, b, real & ~is_query & ~is_value & (slot >= 0), DIM)
-    _store_halves(v_pages + in_cache - KV_HEADS * DIM, a, b, real & is_value & (slot >= 0), DIM)
-
-
-@triton.jit
-def _halves(first: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> tuple:
-    return tl.load(first, mask, 0).to(tl.float32), tl.load(first + DIM // 2, mask, 0).to(tl.float32)
-
-
-@triton.jit
-def _store_halves(first: tl.tensor, a: tl.tensor, b: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> None:
-    tl.store(first, a, mask)
-    tl.store(first + DIM // 2, b, mask)
+    tl.store(q + (token * HEADS + head) * DIM + column, x, real & is_query)
+    tl.store(k_pages + in_cache, x, real & ~is_query & ~is_value & (slot >= 0))
+    tl.store(v_pages + in_cache - KV_HEADS * DIM, value, real & is_value & (slot >= 0))

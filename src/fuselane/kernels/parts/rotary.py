@@ -1,0 +1,36 @@
+"""What a LLaMA does to a query or a key before attention: RMSNorm if it has one, and RoPE."""
+
+import triton
+import triton.language as tl
+
+from fuselane.kernels.problems import Rotation
+
+
+def head_norms(rotation: Rotation) -> tuple:
+    """The gains of queries and of keys, and their epsilon."""
+    q_norm, k_norm = rotation.q_norm, rotation.k_norm
+    return (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, None)
+
+
+@triton.jit
+def turned(
+    heads: tl.tensor,
+    present: tl.tensor,
+    column: tl.tensor,
+    turns: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """In fp32 [rows, columns], the `heads` [rows, 1] that are pointed to. `column` is [1, columns]."""
+    low, inside = column < DIM // 2, column < DIM
+    opposite = (column + DIM // 2) % DIM
+    x = tl.load(heads + column, present & inside, 0).to(tl.float32)
+    partner = tl.load(heads + opposite, present & inside, 0).to(tl.float32)
+    cos, sin = tl.load(turns + column % (DIM // 2)), tl.load(turns + DIM // 2 + column % (DIM // 2))
+    sin = tl.where(low, -sin, sin)
+    if gains is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        x *= factor * tl.load(gains + column % DIM).to(tl.float32)
+        partner *= factor * tl.load(gains + opposite).to(tl.float32)
+    return x * cos + partner * sin
