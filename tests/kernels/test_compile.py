@@ -136,6 +136,7 @@ def test_each_kernel_of_a_decoded_layer_fits_beside_the_next_and_spares_l2():
             assert all("desc" in copy for copy in re.findall(r"UTMALDG.*", disassemble(kernel, "-sass")))
 
 
+@pytest.mark.skipif(TRITON >= (3, 8), reason="Triton sees to this itself")
 def test_a_cache_key_does_not_depend_on_what_was_launched_before():
     """Otherwise a process with other first calls would miss the cache on disk."""
     code = "from fuselane.kernels.portable import pointwise as p; p.{}.cache_key; print(p._normalize.cache_key)"

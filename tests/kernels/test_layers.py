@@ -1,6 +1,7 @@
 """The layer kernels against float64: on a GPU, or the portable ones in Triton's interpreter."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from fuselane.kernels.problems import Attention, Int4Weight, Norm, Product, Rotation
 from fuselane.ops import backends
-from fuselane.ops.layers import attend
+from fuselane.ops.layers import attend, linear
 from tests import reference
 from tests.interpreter import INTERPRETED
 
@@ -90,6 +91,12 @@ def test_linear_matches_float64(layers, tokens, case):
     run_and_check(layers, *random_product(tokens, *case))
 
 
+def test_inputs_off_a_16_byte_boundary():
+    product, exact = random_product(20, *SMALL[3])
+    product = replace(product, x=randn(20 * 200 + 1, dtype=torch.float16)[1:].view(20, 200), norm=None)
+    run_and_check(SimpleNamespace(linear=linear, linear_refusals=lambda _: []), product, exact)
+
+
 def test_int4_in_float32(layers):
     run_and_check(layers, *random_product(5, 576, 40, 32, torch.float32, "norm bias residual"))
 
@@ -165,7 +172,8 @@ def test_rotation_matches_float64_and_writes_only_its_slots(heads, kv_heads, dim
     [
         (32, 8, 128, torch.bfloat16, False, None),
         (14, 2, 64, torch.float16, True, 100),
-        (3, 3, 96, torch.bfloat16, False, 0),
+        (3, 3, 96, torch.bfloat16, False, None),
+        (4, 2, 64, torch.bfloat16, False, 0),
         (12, 1, 128, torch.float16, False, None),
     ],
 )

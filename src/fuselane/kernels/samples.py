@@ -28,6 +28,7 @@ def representative() -> list[Sample]:
         _attention("backward", 64, float16, options=True),
         _int4(1, bfloat16),
         _int4(2048, float16),
+        Sample("new token, bf16", _launch_new_token, bfloat16),
         Sample("pointwise, bf16", _launch_pointwise, bfloat16),
         Sample("screened head, bf16", _launch_screen, bfloat16),
     ]
@@ -97,6 +98,13 @@ def _launch_int4(tokens: int, dtype: torch.dtype, backend: str) -> None:
     product = Product(x, weight, x[0], Norm(x[0], 1e-5), gated=True, residual=_empty(dtype, tokens, 2048))
     if not layers.linear_refusals(product):
         layers.linear(product)
+
+
+def _launch_new_token(backend: str) -> None:
+    if backend == "hopper":
+        qkv, pages = _empty(bfloat16, 2, 48, 128), _empty(bfloat16, 2, 64, 8, 128)
+        problem = Attention(qkv[:, None, :32], pages, pages, page_table=_ints(2, 9), kv_lens=_ints(2), right=0)
+        _load(backend, "layers").attend(Rotation(qkv, _floats(2, 128), _ints(2), pages, pages), problem)
 
 
 def _launch_pointwise(backend: str) -> None:

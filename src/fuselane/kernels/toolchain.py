@@ -213,7 +213,7 @@ def admit_next_kernel() -> None:
 
 @triton.jit
 def await_inputs() -> None:
-    """Wait for the kernel before this one. Until then a kernel may read weights, and touch nothing else."""
+    """Wait for the kernel before this one. Until then a kernel may read only what no recent kernel writes."""
     if on_nvidia_sm90():
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], tl.int32, False, 1)
 

@@ -10,7 +10,7 @@ from fuselane.ops.operators import run
 from fuselane.ops.options import Window
 from fuselane.ops.shortcuts import with_shortcuts
 
-__all__ = ["attention", "attention_paged", "attention_varlen", "explain", "run"]
+__all__ = ["attention", "attention_paged", "attention_varlen", "explain"]
 
 
 @with_shortcuts

@@ -17,9 +17,8 @@ def linear_refusals(product: Product) -> list[str]:
         return [f"it takes float16 or bfloat16, not {x.dtype}"]
     if not isinstance(weight, Int4Weight) and len(x) > MOST_FLOAT_TOKENS:
         return ["cuBLAS is faster on 16-bit weights for this many tokens"]
-    if not all(
-        map(copyable, (x, weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,))
-    ):
+    matrices = (weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,)
+    if not all(map(copyable, (x, *matrices))):
         return ["it takes rows that start on 16-byte boundaries"]
     return []
 
@@ -29,8 +28,9 @@ def linear(product: Product) -> Tensor:
 
 
 def can_attend(problem: Attention) -> bool:
-    """Whether one kernel can rotate and attend: it takes one new token a sequence."""
-    return problem.decoding and not attention.refusals(problem)
+    """Whether one kernel can rotate and attend: it takes one new token a sequence, with plain scores."""
+    plain = problem.softcap is None and problem.alibi_slopes is None and not problem.dropout
+    return plain and problem.decoding and problem.q.shape[1] == 1 and not attention.refusals(problem)
 
 
 def attend(rotation: Rotation, problem: Attention) -> Tensor:

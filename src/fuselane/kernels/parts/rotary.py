@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fuselane.kernels.parts.products import inverse_rms
 from fuselane.kernels.problems import Rotation
 
 
@@ -30,7 +31,7 @@ def turned(
     cos, sin = tl.load(turns + column % (DIM // 2)), tl.load(turns + DIM // 2 + column % (DIM // 2))
     sin = tl.where(low, -sin, sin)
     if gains is not None:
-        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        factor = inverse_rms(x * x, DIM, eps)
         x *= factor * tl.load(gains + column % DIM).to(tl.float32)
         partner *= factor * tl.load(gains + opposite).to(tl.float32)
     return x * cos + partner * sin
