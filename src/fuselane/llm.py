@@ -78,7 +78,10 @@ class LLM:
         self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
-        limits = memory.plan_limits(self.config, self.weight_bytes, self.dtype, self.device, *sizes)
+        quantized = weights is not None or checkpoint.scheme is not None
+        limits = memory.plan_limits(
+            self.config, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized
+        )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))
             size = Screen.bytes_for(self.model.head)

@@ -15,7 +15,7 @@ def plan(monkeypatch):
         monkeypatch.setattr(memory, "free_memory", lambda device: int(free))
         checkpoint = Checkpoint.random(preset)
         size = checkpoint.weight_bytes(weights, torch.bfloat16)
-        limits = memory.plan_limits(checkpoint.config, size, torch.bfloat16, device, **limits)
+        limits = memory.plan_limits(checkpoint.config, size, torch.bfloat16, device, quantized=bool(weights), **limits)
         assert size + limits.cache_tokens * KVCache.bytes_per_token(checkpoint.config, torch.bfloat16) < free
         assert limits.max_context <= limits.cache_tokens
         return limits
@@ -25,8 +25,13 @@ def plan(monkeypatch):
 
 def test_a_large_device_gives_the_whole_context(plan):
     limits = plan("llama-3-8b", 80e9)
-    assert (limits.max_context, limits.page_size, limits.step_tokens) == (8192, 64, 4096)
+    assert (limits.max_context, limits.page_size, limits.step_tokens) == (8192, 64, 2048)
     assert limits.cache_tokens > 300_000
+
+
+@pytest.mark.parametrize(("preset", "weights"), [("llama-3-8b", "int4"), ("llama-3.2-1b", None)])
+def test_smaller_activations_allow_longer_steps(plan, preset, weights):
+    assert plan(preset, 80e9, weights=weights).step_tokens == 4096
 
 
 def test_the_cache_is_no_larger_than_the_limits_can_use(plan):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -110,6 +111,17 @@ def product(tokens, inputs, outputs, group, dtype):
 )
 def test_int4_products(backend, tokens, shape):
     assert compile_all(backends.load(backend, "layers").linear, product(tokens, *shape)).matrix_instructions
+
+
+@pytest.mark.parametrize("group", [32, 64])
+def test_each_group_of_a_lone_token_is_summed_apart(group):
+    """A group is one chain of tensor core instructions. A longer chain has run on into another group's sums."""
+    with compiling_for(H100) as kernels:
+        backends.load("hopper", "layers").linear(product(1, 1024, 64, group, torch.bfloat16))
+    links = Counter()
+    for sums in re.findall(r"mma\.sync\S+ +\{(.*?)\}", kernels[0].asm["ptx"]):
+        links.update(re.findall(r"%\w+", sums))
+    assert set(links.values()) == {group // 16}
 
 
 @pytest.mark.parametrize("tokens", [2, 64])

@@ -74,7 +74,7 @@ def run_and_check(layers, product, exact_weight):
 
 SMALL = [
     (576, 200, 32, torch.bfloat16, "norm bias"),  # SmolLM2's 576 is no multiple of a chunk
-    (328, 136, 64, torch.float16, "norm gate"),  # nor is this of a group
+    (712, 136, 64, torch.float16, "norm gate"),  # nor is this of a group
     (1152, 72, 128, torch.bfloat16, "residual"),
     (200, 100, None, torch.float16, "norm bias gate residual"),
 ]

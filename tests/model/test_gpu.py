@@ -78,6 +78,7 @@ def test_a_real_model_in_int4_matches_the_same_weights_on_the_cpu():
     rows = checkpoint.tokenizer.encode_batch(TEXTS)
     model = checkpoint.load("int4", torch.bfloat16, "cuda", 128)
     assert_like_the_cpu(model, rows)
+    assert_like_the_cpu(model, rows[:1])  # a lone token has kernels of its own
 
     # The probe ran through the kernels too: what it chose must be about as good as the CPU's choice.
     exact, quantized = (logits(checkpoint.load(weights, torch.float32, "cpu", 128), rows) for weights in (None, "int4"))

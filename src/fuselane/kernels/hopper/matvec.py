@@ -17,8 +17,8 @@ from fuselane.kernels.parts.products import add_bias, deliver, destination, gate
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
+_WARPS = 8
 _SHARE = 99_500  # bytes of a processor's shared memory: what is left beside attention's decode
-_IN_FLIGHT = gl.constexpr(2)  # stages, while a ring first fills. More would only queue ahead of the running kernel.
 
 
 def _staged_bytes(tokens: int, inputs: int) -> int:
@@ -33,14 +33,15 @@ def fits(product: Product) -> bool:
     return len(product.x) <= 8 and _staged_bytes(*product.x.shape) <= (32 if product.norm else 56) << 10
 
 
-def _stages(tokens: int, inputs: int, outputs: int, stage_bytes: int, shared_bytes: int) -> int:
+def _stages(product: Product, columns: int, stage_bytes: int, shared_bytes: int) -> int:
     """Four, or three to keep to a share. An MLP's first product waits all through attention, so it takes more.
 
     That is whatever leaves room for the MLP's second, which has half as many inputs as this has outputs.
     """
+    outputs, inputs = product.weight.shape
 
     def needs(inputs: int, stages: int) -> int:
-        return _staged_bytes(tokens, inputs) + stages * stage_bytes + (tokens << 10) + 128
+        return _staged_bytes(len(product.x), inputs) + stages * stage_bytes + (columns << 10) + 128
 
     usual = 4 if needs(inputs, 4) <= _SHARE else 3
     if outputs < 4 * inputs:
@@ -53,9 +54,10 @@ def matvec(product: Product) -> Tensor:
     """Every processor gets a program, even an idle one. Two fit, so the next kernel then finds one place on each."""
     x, weight, (outputs, inputs) = product.x, product.weight, product.weight.shape
     gpu, tokens = gpu_of(x.device), 1 << (len(x) - 1).bit_length()
-    rows, chunk = (32, 1024) if isinstance(weight, Int4Weight) else (16, 512)
-    stage_bytes = (16 << 10) + (rows * chunk // weight.group_size * 4 if isinstance(weight, Int4Weight) else 0)
-    turns = -(-outputs // (rows * gpu.processors)) * -(-inputs // chunk)
+    rows, chunk, groups = (32, 1024, 1024 // weight.group_size) if isinstance(weight, Int4Weight) else (16, 512, 0)
+    # With one column and several groups a warp, Triton would give the groups overlapping sums.
+    columns = max(tokens, 2) if groups > _WARPS else tokens
+    stages = _stages(product, columns, (16 << 10) + 4 * rows * groups, gpu.shared_bytes)
     out = product.new_result()
     launch(
         _matvec,
@@ -63,9 +65,9 @@ def matvec(product: Product) -> Tensor:
         x.device,
         *describe_weight(weight, rows, chunk),
         *(x, *(product.norm or (None, None)), product.bias, product.residual, out, len(x)),
-        *(inputs, outputs, product.gated, tokens, chunk),
-        min(_stages(tokens, inputs, outputs, stage_bytes, gpu.shared_bytes), turns),
-        num_warps=8,
+        *(inputs, outputs, product.gated, tokens, columns, chunk),
+        min(stages, -(-outputs // (rows * gpu.processors)) * -(-inputs // chunk)),
+        num_warps=_WARPS,
         maxnreg=80,
     )
     return out
@@ -121,15 +123,18 @@ def _stage_activations(
 
 
 @gluon.jit
-def _columns(x: gl.shared_memory_descriptor, SPANS: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
-    """A chunk of activations as the right operand [spans, inputs, tokens]."""
+def _columns(
+    x: gl.shared_memory_descriptor, SPANS: gl.constexpr, COLUMNS: gl.constexpr, mma: gl.constexpr
+) -> gl.tensor:
+    """A chunk of activations as the right operand [spans, inputs, columns]. Fewer tokens than that repeat."""
     TOKENS: gl.constexpr = x.shape[0]
     SPAN: gl.constexpr = x.shape[1] // SPANS
     right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
     # Running an operand's reshape backwards gives the layout in which to load it, so that no data moves after.
-    like = gl.zeros([SPANS, SPAN, TOKENS], x.dtype, right).permute([2, 0, 1]).reshape([TOKENS, SPANS * SPAN])
-    columns = x.load(like.type.layout).reshape([TOKENS, SPANS, SPAN]).permute([1, 2, 0])
-    return gl.convert_layout(columns, right, assert_trivial=True)
+    like = gl.zeros([SPANS, SPAN, COLUMNS], x.dtype, right).permute([2, 0, 1])
+    like = like.reshape([COLUMNS // TOKENS, TOKENS, SPANS * SPAN])
+    columns, _ = gl.broadcast(x.load(gl.SliceLayout(0, like.type.layout))[None, :, :], like)
+    return gl.convert_layout(columns.reshape([COLUMNS, SPANS, SPAN]).permute([1, 2, 0]), right, assert_trivial=True)
 
 
 @gluon.jit
@@ -155,7 +160,7 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
     """A span is a group, and adds scale * (codes . x - zero * ones . x): far fewer instructions than dequantizing."""
     GROUPS: gl.constexpr = sums.shape[0]
     ROWS: gl.constexpr = sums.shape[1]
-    TOKENS: gl.constexpr = sums.shape[2]
+    COLUMNS: gl.constexpr = sums.shape[2]
     WORDS: gl.constexpr = ring.matrix.shape[2]
     mma: gl.constexpr = sums.type.layout
     words = ring.matrix.index(stage).load(word_layout(ROWS, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
@@ -164,7 +169,7 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
 
     ones = gl.full([1, WORDS], 0x11111111, gl.int32, word_layout(1, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
     ones = _left(bare_codes(ones, columns.dtype), GROUPS, mma)
-    return sums + scale * (dots - zero * mma_v2(ones, columns, gl.zeros([GROUPS, 1, TOKENS], gl.float32, mma)))
+    return sums + scale * (dots - zero * mma_v2(ones, columns, gl.zeros([GROUPS, 1, COLUMNS], gl.float32, mma)))
 
 
 @gluon.jit
@@ -175,8 +180,6 @@ def _produce(
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
         for chunk in range(CHUNKS):
-            if (turn >= _IN_FLIGHT) & (turn < ring.matrix.shape[0]):
-                receive(ring.channel, turn - _IN_FLIGHT)
             send_weights(ring, turn, matrix, groups, row, chunk, ONCE=True)
             turn += 1
 
@@ -191,6 +194,7 @@ def _consume(
     OUTPUTS: gl.constexpr,
     GATED: gl.constexpr,
     TOKENS: gl.constexpr,
+    COLUMNS: gl.constexpr,
     CHUNK: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
@@ -207,20 +211,20 @@ def _consume(
     UNROLL: gl.constexpr = 2 - activations.shape[0] % 2
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
-        token = gl.arange(0, TOKENS, gl.SliceLayout(1, by_column))
+        token = gl.arange(0, COLUMNS, gl.SliceLayout(1, by_column))
         column = row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, by_column))
         to = destination(after[2], after[1], token, column, tokens, OUTPUTS // PAIR)
-        sums = gl.zeros([SPANS, ROWS, TOKENS], gl.float32, mma)
+        sums = gl.zeros([SPANS, ROWS, COLUMNS], gl.float32, mma)
         for chunk in range(0, activations.shape[0], UNROLL):
             for i in gl.static_range(UNROLL):
-                columns = _columns(activations.index(chunk + i), SPANS, mma)
+                columns = _columns(activations.index(chunk + i), SPANS, COLUMNS, mma)
                 if CODED:
                     sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
                 else:
                     sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
                 release_after_loads(ring.channel, turn)
                 turn += 1
-        by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, TOKENS]), 0).permute([0, 2, 1])
+        by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, COLUMNS]), 0).permute([0, 2, 1])
         y = gl.convert_layout(gl.sum(gl.convert_layout(by_warp, gathered), 0), by_output)
         if CODED:
             y *= 1 / code_unit(activations.dtype)
@@ -243,6 +247,7 @@ def _matvec(
     OUTPUTS: gl.constexpr,
     GATED: gl.constexpr,
     TOKENS: gl.constexpr,
+    COLUMNS: gl.constexpr,
     CHUNK: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
@@ -250,7 +255,10 @@ def _matvec(
     ring = weight_ring(matrix, groups, STAGES, 1)
     gl.warp_specialize(
         [
-            (_consume, (ring, (x, norm, eps), (bias, residual, out), tokens, INPUTS, OUTPUTS, GATED, TOKENS, CHUNK)),
+            (
+                _consume,
+                (ring, (x, norm, eps), (bias, residual, out), tokens, INPUTS, OUTPUTS, GATED, TOKENS, COLUMNS, CHUNK),
+            ),
             (_produce, (ring, matrix, groups, (INPUTS + CHUNK - 1) // CHUNK, OUTPUTS)),
         ],
         [1],

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from fuselane.kernels.hopper.channel import Channel, open_channel, reserve, send, stages_for
+from fuselane.kernels.hopper.channel import Channel, open_channel, receive, reserve, send, stages_for
 from fuselane.kernels.hopper.dialect import describe
 from fuselane.kernels.hopper.eviction import load_box
 from fuselane.kernels.problems import Int4Weight, Weight
@@ -42,6 +42,9 @@ def send_weights(
     chunk: gl.tensor,
     ONCE: gl.constexpr,
 ) -> None:
+    # A ring first fills two stages at a time. A burst would only queue ahead of the running kernel's loads.
+    if (turn >= 2) & (turn < ring.matrix.shape[0]):
+        receive(ring.channel, turn - 2)
     stage = reserve(ring.channel, turn)
     landed = send(ring.channel, stage, matrix.block_type.nbytes + (0 if groups is None else groups.block_type.nbytes))
     load_box(matrix, [row, chunk * matrix.block_type.shape[1]], landed, ring.matrix.index(stage), ONCE)
