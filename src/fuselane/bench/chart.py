@@ -67,7 +67,9 @@ def draw(chart: Chart, rows: Sequence[Row]) -> Any:
     title = f"{chart.subject.format_map(rows[0])} on {rows[0]['device']}: {dtypes}, torch {rows[0]['torch']}"
     page.suptitle(title.replace("$", r"\$"), wrap=True)  # a model's name is no formula
     columns = min(len(handles), int(page.get_figwidth() / 1.7))
-    page.legend(handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False)
+    formats = {row["engine"]: row["weights"] for row in rows if row.get("weights", "") not in row["engine"]}
+    names = [f"{name}, {formats[name]}" if name in formats else name for name in handles]
+    page.legend(handles.values(), names, loc="outside lower center", ncols=columns, frameon=False)
     return page
 
 

@@ -28,7 +28,8 @@ FIGURES = {
 CHART = Chart(
     "{model}",
     [
-        Panel("Generation", "tokens_per_second", "new tokens/s", lambda row: row["new_tokens"] > row["batch_size"]),
+        Panel("Batch 1", "tokens_per_second", "new tokens/s", lambda row: row["new_tokens"] > row["batch_size"] == 1),
+        Panel("Batches", "tokens_per_second", "new tokens/s", lambda row: row["new_tokens"] > row["batch_size"] > 1),
         Panel("First token", "first_token_ms", "ms"),
     ],
 )
