@@ -87,7 +87,7 @@ def test_a_peers_failure_sets_the_exit_status_only_if_nothing_ran(e2e, monkeypat
 def test_a_plot_shows_a_row_that_failed(e2e):
     pytest.importorskip("matplotlib")
     assert e2e("=tiny", *SWEEP, "-s", "600", "--plot", "rows.svg")[0] == 1
-    assert all(word in Path("rows.svg").read_text() for word in ("Batch 1", "First token", "fuselane", "failed"))
+    assert all(word in Path("rows.svg").read_text() for word in ("Batches", "First token", "fuselane", "failed"))
 
 
 @pytest.mark.parametrize("device", ["cpu", None])
