@@ -6,6 +6,7 @@ import pytest
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
+import onnx
 import onnxruntime
 
 from fuselane.errors import ArgumentError, UnsupportedError
@@ -149,6 +150,11 @@ def test_a_cache_that_something_else_reads_is_not_packed(source, output):
         fuse(source, output)
 
 
+def test_a_layer_that_only_extends_its_cache_is_not_counted_as_fused(source, output):
+    with pytest.raises(UnsupportedError, match="only its cache is used"):
+        fuse(write(source, f"{multi_head(y='unused')} y = Neg(q)"), output)
+
+
 def test_a_causal_rule_over_other_keys_is_not_realigned(source, output):
     inputs = "float[B,2,S,8] q, float[B,2,L,8] k"
     with pytest.raises(UnsupportedError, match="may differ in number"):
@@ -187,6 +193,10 @@ def test_a_query_that_sees_no_key_keeps_its_zeros(source, output):
     [
         ({"weights": "w = Softmax<axis=2>(s)"}, "not over the keys"),
         ({"weights": "p = Softmax(s) w = Mul(p, p)"}, "weights go to Mul"),
+        ({"weights": "p = Softmax(s) c = Cast<to=1>(p) w = Mul(c, two)"}, "weights go to Mul"),
+        ({"weights": "p = Softmax(s) c = Cast<to=6>(p) w = Cast<to=1>(c)"}, "weights go to Cast"),
+        ({"weights": "p = Softmax(s) nan = IsNaN(p) w = Where(nan, two, p)"}, "weights go to IsNaN and Where"),
+        ({"weights": "w = Softmax(s) z = Neg(w)", "outputs": ", float[B,2,S,L] z"}, "weights go to MatMul and Neg"),
         ({"outputs": ", float[B,2,S,L] w"}, "weights are an output"),
         ({"outputs": ", float[B,2,S,L] product"}, "scores are used elsewhere"),
         ({"scores": "a = Add(product, bias) s = Mul(a, two)"}, "through Add"),
@@ -226,6 +236,21 @@ def test_a_layer_that_reads_another_directly_leaves_neither_behind(source, outpu
     assert fuse(source, output).fused == len(nodes(output, "MultiHeadAttention")) == 2
     assert not nodes(output, "Attention")
     assert_same(source, output, {"x": normal(2, 3, 32)})
+
+
+def test_a_layer_that_is_skipped_part_way_keeps_its_own_nodes(source, output):
+    body = """xt = Transpose<perm=[0,1,3,2]>(x) p = MatMul(x, xt) r = Relu(p) s = Mul(r, two) w = Softmax(s)
+        ["mix"] h = MatMul(w, x) y = Attention(h, h, h)"""
+    write(source, body, "float[B,2,S,8] x", "float[B,2,S,8] y", two=np.float32(2))
+    skipped, fused = fuse(source, output).layers
+    assert "through Relu" in skipped.reason
+    assert fused.operator == "MultiHeadAttention"
+    before, after = onnx.load(source), onnx.load(output)
+    for old, new in zip(before.graph.node[:6], after.graph.node, strict=False):
+        assert (old.op_type, old.input, old.output) == (new.op_type, new.input, new.output)
+    assert after.graph.node[5].name == "mix"
+    assert after.opset_import == before.opset_import
+    assert_same(source, output, {"x": normal(2, 2, 3, 8)})
 
 
 def test_fixed_sizes_are_kept(source, output):

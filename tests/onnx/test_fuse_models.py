@@ -161,6 +161,17 @@ def test_settings_carry_over(tmp_path, family, settings, attributes):
     assert_rows_equal_solo_runs(model, graph.run(None, feeds(graph, IDS, mask))[0], IDS, mask)
 
 
+def test_each_layer_keeps_its_own_window(tmp_path):
+    model = tiny("gemma2", "eager", head_dim=16, sliding_window=3, layer_types=["full_attention", "sliding_attention"])
+    _, path = fused(tmp_path, model)
+    assert [node.get("local_window_size") for node in nodes(path, "GroupQueryAttention")] == [None, 3]
+    graph, mask = session(path), [[1, 1, 1, 0, 0], [1] * 5]
+    assert_rows_equal_solo_runs(model, graph.run(None, feeds(graph, IDS, mask))[0], IDS, mask)
+    _, *past = graph.run(None, feeds(graph, IDS[:1, :3], [[1, 0, 0]]))
+    with pytest.raises(Exception, match="wider than the window"):
+        graph.run(None, feeds(graph, IDS[:1, 3:4], [[1, 0, 0, 1]], past))
+
+
 def test_a_gap_inside_a_passed_window_fails_at_run_time(tmp_path):
     graph = session(fused(tmp_path, tiny("mistral", "sdpa", num_hidden_layers=1, sliding_window=3))[1])
     _, *past = graph.run(None, feeds(graph, IDS[:1, :3], [[1, 0, 0]]))

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 MICROSOFT = "com.microsoft"
+# The domain of nodes that last from one rewrite rule to the next.
+INTERMEDIATE = "fuselane"
 # These read a tensor's shape and none of its elements.
 MEASURES = ("Shape", "Size")
 
@@ -26,7 +28,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that use the value's elements."""
-    return [node for node in value.consumers() if kind(node) not in MEASURES]
+    return [node for node in value.consumers() if kind(node) not in MEASURES and node.domain != INTERMEDIATE]
 
 
 def ancestry(values: Iterable[ir.Value], stop: ir.Value | None = None) -> list[ir.Value]:
@@ -50,23 +52,20 @@ def inputs_behind(value: ir.Value) -> list[ir.Value]:
 
 
 class Builder:
-    """`op.Add(x, 1)` appends a node. Numbers, lists and arrays become constants, and keywords attributes.
+    """A rewrite rule's `op`, on which numbers, lists and arrays become constants.
 
     Twins are merged by a later pass, so callers repeat themselves freely.
     """
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-        self._replacements: dict[ir.Value, ir.Value] = {}
+    def __init__(self, tape: Any) -> None:
+        self._tape = tape
+        # Values to replace besides the one that the rule matched, each with its replacement.
+        self.handovers: dict[ir.Value, ir.Value] = {}
 
-    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        return lambda *inputs, **attributes: self.node(op_type, inputs, attributes).outputs[0]
-
-    def node(self, op_type: str, inputs: Iterable[Any], attributes: dict[str, Any], **options: Any) -> ir.Node:
-        values = [each if isinstance(each, ir.Value | None) else self.constant(each) for each in inputs]
-        node = ir.node(op_type, values, attributes, **options)
-        self.graph.append(node)
-        return node
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        return lambda *inputs, **options: getattr(self._tape, op_type)(
+            *(each if isinstance(each, ir.Value | None) else self.constant(each) for each in inputs), **options
+        )
 
     def constant(self, value: Any) -> ir.Value:
         return self.Constant(value=ir.tensor(np.asarray(value)))
@@ -77,16 +76,3 @@ class Builder:
 
     def integers(self, value: ir.Value) -> ir.Value:
         return self.Cast(value, to=ir.DataType.INT64)
-
-    def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """This waits for `finish`, so the graph can be read as it was while nodes are added."""
-        self._replacements[old] = new
-
-    def finish(self) -> None:
-        """Give each new value the place, name and type of the one that it replaces."""
-        for old, new in self._replacements.items():
-            new.type, new.shape = old.type, old.shape
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            old.name, new.name = new.name, old.name
-        self._replacements.clear()
-        self.graph.sort()

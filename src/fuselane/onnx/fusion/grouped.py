@@ -13,7 +13,7 @@ from fuselane.onnx.fusion.inputs import Inputs
 from fuselane.onnx.fusion.layers import Layer, Mask, lengths
 from fuselane.onnx.fusion.lengths import Lengths
 from fuselane.onnx.fusion.probe import Probe
-from fuselane.onnx.fusion.views import FLAT, HEADS, View, nonempty, place_result, steps_back, trace
+from fuselane.onnx.fusion.views import FLAT, HEADS, View, nonempty, steps_back, trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def plan(
     ):
         raise Declined("its cache is also read elsewhere")
 
-    window = window_of(tuple(layer.masks), layer.causal)
+    window = window_of(layer.masks, layer.causal)
     if window is not None and tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24):
         raise Declined(f"it has a window, which onnxruntime {onnxruntime.__version__} makes one key too wide")
     measures = [node.outputs[0] for each in path for node in each.consumers() if kind(node) in MEASURES]
@@ -102,31 +102,25 @@ def _cache(probe: Probe, layer: Layer, index: int) -> Cache | None:
     return Cache(stored.value, present, new, factor, path + [value for value, _ in steps_back(probe, past)])
 
 
-def rewrite(op: Builder, probe: Probe, inputs: Inputs, plans: list[Plan]) -> None:
-    windows = [each.window for each in plans if each.window is not None]
-    sizes = Lengths(op, inputs, plans[0].query.value, plans[0].value.past, min(windows, default=None))
-    for each in plans:
-        layer, views = each.layer, (each.query, each.key.new, each.value.new)
-        query, key, value = (view.build(op, FLAT) for view in views)
-        dtype = probe.dtype(each.query.value)
-        if layer.bias is not None:
-            widths = [view.heads * view.dim for view in views]
-            biases = op.node("Split", [layer.bias, widths], {}, num_outputs=3).outputs
-            query, key, value = (op.Add(*pair) for pair in zip((query, key, value), biases, strict=True))
-        if each is plans[0]:
-            value = sizes.blank_padding(value, ir.DataType.from_numpy(dtype))
+def build(op: Builder, probe: Probe, plan: Plan, sizes: Lengths, *, first: bool) -> ir.Value:
+    layer, views = plan.layer, (plan.query, plan.key.new, plan.value.new)
+    query, key, value = (view.build(op, FLAT) for view in views)
+    if layer.bias is not None:
+        biases = op.Split(layer.bias, [view.heads * view.dim for view in views], _outputs=3)
+        query, key, value = (op.Add(*pair) for pair in zip((query, key, value), biases, strict=True))
+    if first:
+        value = sizes.blank_padding(value, ir.DataType.from_numpy(probe.dtype(plan.query.value)))
 
-        attributes: dict[str, Any] = {"num_heads": each.query.heads, "kv_num_heads": each.key.new.heads}
-        attributes |= {"scale": layer.scale * each.query.factor * each.key.factor, "softcap": layer.softcap}
-        if each.window is not None:
-            attributes["local_window_size"] = each.window
-        arguments = query, key, value, each.key.past, each.value.past, sizes.seqlens_k, sizes.total_sequence_length
-        node = op.node("GroupQueryAttention", arguments, attributes, domain=MICROSOFT, num_outputs=3)
+    # Positions and masks often come from the cache's shape, which a shared buffer would falsify.
+    for shape, formula in plan.shapes.items():
+        dims = [getattr(sizes, dim) if isinstance(dim, str) else [dim] for dim in formula]
+        op.handovers[shape] = op.Reshape(op.Concat(*dims, axis=0), np.array(probe[shape][0].shape, np.int64))
 
-        # Positions and masks often come from the cache's shape, which a shared buffer would falsify.
-        for shape, formula in each.shapes.items():
-            dims = [getattr(sizes, dim) if isinstance(dim, str) else [dim] for dim in formula]
-            op.replace(shape, op.Reshape(op.Concat(*dims, axis=0), np.array(probe[shape][0].shape, np.int64)))
-        place_result(op, probe, layer.result, node.outputs[0], dtype)
-        op.replace(each.key.present, node.outputs[1])
-        op.replace(each.value.present, node.outputs[2])
+    attributes: dict[str, Any] = {"num_heads": plan.query.heads, "kv_num_heads": plan.key.new.heads}
+    attributes |= {"scale": layer.scale * plan.query.factor * plan.key.factor, "softcap": layer.softcap}
+    if plan.window is not None:
+        attributes["local_window_size"] = plan.window
+    arguments = query, key, value, plan.key.past, plan.value.past, sizes.seqlens_k, sizes.total_sequence_length
+    result, *presents = op.GroupQueryAttention(*arguments, **attributes, _domain=MICROSOFT, _outputs=3)
+    op.handovers.update(zip((plan.key.present, plan.value.present), presents, strict=True))
+    return result

@@ -74,7 +74,7 @@ class Lengths:
         """ONNX cannot raise. But one element fills no longer shape, on any provider, and the error names the node."""
         op = self.op
         count = op.ReduceSum(op.Concat(op.Reshape(op.integers(faults), [-1]), after, [1], axis=0))
-        return op.node("Reshape", [[0], count], {}, name=f"fuselane: {message}").outputs[0]
+        return op.Reshape([0], count, _name=f"fuselane: {message}")
 
     def blank_padding(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Zero [batch, new, width] at padding, as `_unpacked` expects of the one cache that it reads."""

@@ -5,27 +5,28 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, Declined, inputs_behind, kind
+from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, inputs_behind, kind
 from fuselane.onnx.fusion.layers import MULTI_HEAD, Layer, Mask, lengths
 from fuselane.onnx.fusion.probe import Probe
-from fuselane.onnx.fusion.views import FLAT, HEADS, View, place_result, trace
+from fuselane.onnx.fusion.views import FLAT, HEADS, View, trace
 
 
-def check(probe: Probe, layer: Layer) -> None:
+def refusal(probe: Probe, layer: Layer) -> str | None:
     if kind(layer.node) == MULTI_HEAD:
-        raise Declined("it is already MultiHeadAttention")
+        return "it is already MultiHeadAttention"
     if layer.softcap:
-        raise Declined("MultiHeadAttention cannot cap scores")
+        return "MultiHeadAttention cannot cap scores"
     if layer.key.heads != layer.query.heads:
-        raise Declined("MultiHeadAttention cannot share heads")
+        return "MultiHeadAttention cannot share heads"
     if layer.causal and set(inputs_behind(layer.query.value)) != set(inputs_behind(layer.key.value)):
-        raise Declined("it is causal, and its queries and keys may differ in number")
+        return "it is causal, and its queries and keys may differ in number"
     keys = lengths(probe, layer.key)[0] + sum(probe[past][0].shape[2] for past in layer.past[:1])
     if any(probe[mask.value][0].shape[-1:] != (keys,) for mask in layer.masks):
-        raise Declined("its mask does not have a column for each key")
+        return "its mask does not have a column for each key"
+    return None
 
 
-def rewrite(op: Builder, probe: Probe, layer: Layer) -> None:
+def build(op: Builder, probe: Probe, layer: Layer) -> ir.Value:
     heads = layer.query.heads
     query, key, value = (
         [view for view in trace(probe, start, scaled=start is not layer.value) if view.heads == heads][-1]
@@ -49,18 +50,17 @@ def rewrite(op: Builder, probe: Probe, layer: Layer) -> None:
     attributes = {"num_heads": heads, "scale": layer.scale * query.factor * key.factor}
     if layer.causal:
         attributes |= {"unidirectional": 1, "mask_filter_value": float(floor)}
-    result, *presents = op.node(
-        "MultiHeadAttention", arguments, attributes, domain=MICROSOFT, num_outputs=len(layer.node.outputs[:3])
-    ).outputs
+    result = op.MultiHeadAttention(*arguments, **attributes, _domain=MICROSOFT, _outputs=len(layer.node.outputs[:3]))
+    if len(layer.node.outputs) > 1:
+        result, *presents = result
+        op.handovers.update(zip(layer.node.outputs[1:], presents, strict=False))
 
     if seeing is not None and any(probe[mask.value][0].shape[-3:-2] > (1,) for mask in layer.masks):
         split = View(result, FLAT, heads, value.dim).build(op, HEADS)
         result = View(op.Mul(split, seeing), HEADS, heads, value.dim).build(op, FLAT)
     elif seeing is not None:
         result = op.Mul(result, op.Squeeze(seeing, [1]))
-    place_result(op, probe, layer.result, result, dtype)
-    for old, new in zip(layer.node.outputs[1:], presents, strict=False):
-        op.replace(old, new)
+    return result
 
 
 def _additive(op: Builder, probe: Probe, mask: Mask, dtype: np.dtype) -> ir.Value:

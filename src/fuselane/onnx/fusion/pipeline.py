@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,11 +11,11 @@ import onnxruntime
 from onnx_ir.passes import common as passes
 
 from fuselane.errors import ArgumentError, ArgumentTypeError, CheckpointError, UnsupportedError
-from fuselane.onnx.fusion import files, grouped, layers, masks, multihead, rotary, shards, trial
-from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, Declined
+from fuselane.onnx.fusion import files, grouped, layers, patterns, rotary, shards, trial
 from fuselane.onnx.fusion.inputs import Inputs
 from fuselane.onnx.fusion.probe import Probe
 from fuselane.onnx.fusion.report import Comparison, Outcome, Report
+from fuselane.onnx.fusion.rules import Fusion
 from fuselane.staging import staged
 
 _OLDEST_OPSET = 13
@@ -116,47 +115,20 @@ def _tidy(model: ir.Model) -> None:
 def _rewrite(
     model: ir.Model, inputs: Inputs, scratch: Path, any_padding: bool
 ) -> tuple[list[Outcome], list[grouped.Plan], float]:
-    """Every layer is read before any is changed. Also returns the tolerance that suits their precision."""
+    """Also returns the tolerance that suits the fused layers' precision."""
     nodes = layers.find(model.graph)
     outcomes = {node: Outcome(str(node.name), None, layers.out_of_reach(node, model.graph)) for node in nodes}
     if not (nodes := [node for node in nodes if outcomes[node].reason is None]):
         raise _nothing_fused(list(outcomes.values()))
     probe = Probe(model, inputs, scratch)
-    window_of = cache(partial(masks.causal_window, model, probe, inputs))
-
-    plans, plain = [], []
-    for node in nodes:
-        operator, reasons = None, []
-        try:
-            layer = layers.read(probe, node)
-            try:
-                plan = None if any_padding else grouped.plan(probe, inputs, layer, window_of)
-            except Declined as reason:
-                plan, reasons = None, [f"not GroupQueryAttention, as {reason}"]
-            if plan is None:
-                multihead.check(probe, layer)
-                plain.append(layer)
-            else:
-                plans.append(plan)
-            operator = "MultiHeadAttention" if plan is None else "GroupQueryAttention"
-        except Declined as reason:
-            reasons.append(str(reason))
-        outcomes[node] = Outcome(str(node.name), operator, "; ".join(reasons) or None)
-    if not plans and not plain:
+    patterns.rewrite(model, fusion := Fusion(model, nodes, probe, inputs, any_padding))
+    outcomes |= fusion.outcomes
+    if not fusion.dtypes:
         raise _nothing_fused(list(outcomes.values()))
-
-    model.opset_imports.setdefault(MICROSOFT, 1)
-    op = Builder(model.graph)
-    for layer in plain:
-        multihead.rewrite(op, probe, layer)
-    if plans:
-        grouped.rewrite(op, probe, inputs, plans)
-    op.finish()
     _tidy(model)
     rotary.rewrite(model, probe)
     _tidy(model)
-    dtypes = {probe.dtype(layer.query.value) for layer in (*plain, *(plan.layer for plan in plans))}
-    return list(outcomes.values()), plans, max(_TOLERANCES[dtype] for dtype in dtypes)
+    return list(outcomes.values()), fusion.plans, max(_TOLERANCES[dtype] for dtype in fusion.dtypes)
 
 
 def _nothing_fused(outcomes: list[Outcome]) -> UnsupportedError:

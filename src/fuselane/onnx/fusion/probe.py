@@ -20,25 +20,26 @@ _WEIGHT = 2**16  # elements from which a matrix is too large to keep copies of
 class Probe:
     def __init__(self, model: ir.Model, inputs: Inputs, scratch: Path) -> None:
         self.sizes = [inputs.fit(*sizes) for sizes in _SIZES]
-        self._values = {*inputs.values, *(watched := _activations(model.graph))}
+        watched = _activations(model.graph)
         copy = shards.alone(model)
         twins = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
         copy.graph.outputs[:] = [twins[str(value.name)] for value in watched]
         session = files.Session(files.save(copy, scratch / "trial.onnx"), "the source graph", optimize=False)
         feeds = [inputs.feeds(sizes, unpadded(sizes)) for sizes in self.sizes]
         runs = [feed | session.run(feed) for feed in feeds]
-        self._seen = {value: [run[str(value.name)] for run in runs] for value in self._values}
+        # By name, as the rewriter gives a replacement the name of what it replaces.
+        self._seen = {value.name: [run[str(value.name)] for run in runs] for value in (*inputs.values, *watched)}
 
     def __getitem__(self, value: ir.Value) -> list[np.ndarray]:
         """One array for each of `sizes`."""
-        if value in self._seen:
-            return self._seen[value]
+        if self.knows(value):
+            return self._seen[value.name]
         if value.const_value is not None:
             return [value.const_value.numpy()] * len(self.sizes)
         raise Declined(f"it takes the stored tensor {value.name!r} where activations belong")
 
     def knows(self, value: ir.Value) -> bool:
-        return value in self._seen
+        return value.name in self._seen
 
     def dtype(self, value: ir.Value) -> np.dtype:
         return self[value][0].dtype

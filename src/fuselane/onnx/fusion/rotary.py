@@ -8,30 +8,29 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript.rewriter import RewriteRule, RewriteRuleSet
+from onnxscript.rewriter import RewriteRuleClassBase, RewriteRuleSet
 
-from fuselane.onnx.fusion.graphs import MEASURES, MICROSOFT, ancestry, kind
+from fuselane.onnx.fusion.graphs import MEASURES, MICROSOFT, Builder, ancestry, kind
 from fuselane.onnx.fusion.probe import Probe
-from fuselane.onnx.fusion.views import FLAT, HEADS, View, trace
+from fuselane.onnx.fusion.views import FLAT, split, trace
 
 _SHUFFLES = ("Slice", "Split", "Neg", "Concat", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Gather")
 
 
 def rewrite(model: ir.Model, probe: Probe) -> None:
-    rules = [_Rotation(probe, interleaved) for interleaved in (False, True)]
-    RewriteRuleSet(
-        [RewriteRule(each.pattern, each.rewrite, each.check) for each in rules], commute=True
-    ).apply_to_model(model)
+    rules = [_Rotation.rule(probe, interleaved) for interleaved in (False, True)]
+    RewriteRuleSet(rules, commute=True).apply_to_model(model)
 
 
-class _Rotation:
+class _Rotation(RewriteRuleClassBase):
     def __init__(self, probe: Probe, interleaved: bool) -> None:
+        super().__init__()
         self.probe, self.interleaved = probe, interleaved
 
     def pattern(self, op: Any, x: Any, turned: Any, cos: Any, sin: Any, shape: Any) -> Any:
         return op.Reshape(op.Transpose(op.Add(op.Mul(x, cos), op.Mul(turned, sin)), perm=[0, 2, 1, 3]), shape)
 
-    def check(self, context: Any, x: ir.Value, turned: ir.Value, cos: ir.Value, sin: ir.Value, **_: Any) -> bool:
+    def check(self, context: Any, x: ir.Value, turned: ir.Value, cos: ir.Value, sin: ir.Value, **_: Any) -> bool:  # type: ignore[override]
         probe = self.probe
         # Only a Reshape that came with a fused node is new to the probe, and that one joins the heads.
         if probe.knows(context.root.outputs[0]) or not all(map(probe.knows, (x, turned, cos, sin))):
@@ -56,28 +55,20 @@ class _Rotation:
             return slice(0, dim, 2), slice(1, dim, 2)
         return slice(0, dim // 2, 1), slice(dim // 2, dim, 1)
 
-    def rewrite(self, op: Any, x: ir.Value, cos: ir.Value, sin: ir.Value, shape: ir.Value, **_: Any) -> ir.Value:
-        def ints(*numbers: int) -> ir.Value:
-            return op.Constant(value_ints=numbers)
-
-        heads, dim = self.probe[x][0].shape[1::2]
-        flat = trace(self.probe, View(x, HEADS, heads, dim))[-1]
-        if (flat.layout, flat.heads) == (FLAT, heads):
-            x = flat.value
-        else:
-            x = op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), shape)
+    def rewrite(self, op: Any, x: ir.Value, cos: ir.Value, sin: ir.Value, **_: Any) -> ir.Value:
+        op, start = Builder(op), split(self.probe, x)
+        flat = trace(self.probe, start)[-1]
+        x = (flat if (flat.layout, flat.heads) == (FLAT, start.heads) else start).build(op, FLAT)
 
         # Each token gets a row of the tables to itself.
-        half = self._halves(dim)[0]
+        half = self._halves(start.dim)[0]
         tables = [
-            op.Reshape(op.Slice(table, ints(0), ints(half.stop), ints(3), ints(half.step)), ints(-1, dim // 2))
-            for table in (cos, sin)
+            op.Reshape(op.Slice(each, [0], [half.stop], [3], [half.step]), [-1, start.dim // 2]) for each in (cos, sin)
         ]
-        rows = ints(0)
+        rows: Any = [0]
         if any(array.shape[0] > 1 for array in self.probe[cos]):
-            grid = op.Gather(op.Shape(cos), ints(0, 2))
-            count = op.ReduceProd(grid, keepdims=0)
-            rows = op.Reshape(op.Range(op.Constant(value_int=0), count, op.Constant(value_int=1)), grid)
+            grid = op.Gather(op.Shape(cos), [0, 2])
+            rows = op.Reshape(op.Range(0, op.ReduceProd(grid, keepdims=0), 1), grid)
         turned = op.RotaryEmbedding(x, rows, *tables, interleaved=int(self.interleaved), _domain=MICROSOFT)
         # On CUDA, ONNX Runtime folds a rotation into the attention that reads it directly, and drops `rows`.
         return op.Reshape(turned, op.Shape(turned))

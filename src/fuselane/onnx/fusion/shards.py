@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from fuselane.errors import ArgumentError
-from fuselane.onnx.fusion.graphs import MICROSOFT, Builder, kind
+from fuselane.onnx.fusion.graphs import MICROSOFT, kind
 
 _COLLECTIVES = (f"{MICROSOFT}.AllReduce", f"{MICROSOFT}.AllGather")
 # The attributes that count heads, of which the last counts those of the cache, and the cache's place among the inputs.
@@ -42,11 +42,10 @@ def divide_heads(model: ir.Model, world_size: int) -> None:
 def alone(model: ir.Model) -> ir.Model:
     """A copy that runs in one process: local nodes of the same shapes stand in for the collectives."""
     copy = model.clone()
-    op, nodes = Builder(copy.graph), collectives(copy)
-    for node in nodes:
+    for node in collectives(copy):
         ranks, axis = node.attributes.get_int("group_size", 1), node.attributes.get_int("axis", 1)
-        for part, whole in zip(node.inputs, node.outputs, strict=True):
-            op.replace(whole, op.Concat(*[part] * ranks, axis=axis) if ranks > 1 else op.Identity(part))
-    op.finish()
-    copy.graph.remove(nodes, safe=True)
+        op_type, attributes = ("Concat", {"axis": axis}) if ranks > 1 else ("Identity", {})
+        local = [ir.node(op_type, [part] * ranks, attributes) for part in node.inputs]
+        wholes = [each.outputs[0] for each in local]
+        ir.convenience.replace_nodes_and_values(copy.graph, node, [node], local, node.outputs, wholes)
     return copy

@@ -36,6 +36,11 @@ class View:
         return op.Reshape(value, [0, 0, self.heads * self.dim]) if layout == FLAT else value
 
 
+def split(probe: Probe, value: ir.Value, layout: str = HEADS) -> View:
+    shape = probe[value][0].shape
+    return View(value, layout, shape[1], shape[layout.index("h")])
+
+
 def heads_first(array: np.ndarray, layout: str, dim: int) -> np.ndarray:
     array = array.reshape(*array.shape[:2], -1, dim) if layout == FLAT else array
     return array.transpose([layout.replace("d", "nh").index(axis) for axis in HEADS])
@@ -48,8 +53,8 @@ def trace(probe: Probe, start: View, *, scaled: bool = False) -> list[View]:
     return [start, *(view for view in found if view is not None and view.value is not start.value)]
 
 
-def place_result(op: Builder, probe: Probe, result: View, flat: ir.Value, dtype: np.dtype) -> None:
-    """Put a fused node's output where the layer's result was, and where the graph had joined its heads again."""
+def place_result(op: Builder, probe: Probe, result: View, flat: ir.Value, dtype: np.dtype) -> ir.Value:
+    """A fused node's output in the result's layout. Where the graph joins the heads again, it goes in as it is."""
     targets = [heads_first(array, result.layout, result.dim) for array in probe[result.value]]
     if dtype != targets[0].dtype:
         flat = op.Cast(flat, to=ir.DataType.from_numpy(targets[0].dtype))
@@ -58,9 +63,9 @@ def place_result(op: Builder, probe: Probe, result: View, flat: ir.Value, dtype:
         if not probe.knows(value := nodes[0].outputs[0]):
             break
         if (view := _view(probe, value, 1.0, targets)) and (view.layout, view.heads) == (FLAT, result.heads):
-            op.replace(value, flat)
+            op.handovers[value] = flat
             break
-    op.replace(result.value, View(flat, FLAT, result.heads, result.dim).build(op, result.layout))
+    return View(flat, FLAT, result.heads, result.dim).build(op, result.layout)
 
 
 def steps_back(probe: Probe, value: ir.Value, *, scaled: bool = False) -> Iterator[tuple[ir.Value, float]]:
