@@ -24,6 +24,7 @@ from fuselane.model.screen import Screen
 from fuselane.onnx import require_extra
 from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
+from fuselane.quantize import llama as fp8
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -43,6 +44,9 @@ class LLM:
     Args:
         model: A name on the Hugging Face hub, or a folder.
         weights: "int4" quantizes while loading. None runs the checkpoint as stored.
+        kv_cache: "fp8" keeps keys and values in a byte each.
+        attention: "fp8" also rounds queries and probabilities to FP8. It implies an FP8 cache.
+        scales: For FP8: a file from `fuselane calibrate`, or a QUANT_CONFIG file. The default is that variable's.
         dtype: "float32", "bfloat16" or "float16". The default is float32 on a CPU, and 16 bits on a GPU.
         device: The default is the current GPU, if there is one.
         runtime: "onnx" is the faster on a CPU. It takes an exported folder, or exports the model once and keeps that.
@@ -55,6 +59,9 @@ class LLM:
         model: str | os.PathLike[str] | Checkpoint,
         *,
         weights: str | None = None,
+        kv_cache: str | None = None,
+        attention: str | None = None,
+        scales: str | os.PathLike[str] | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
         runtime: str = "torch",
@@ -66,6 +73,8 @@ class LLM:
         if runtime not in ("torch", "onnx"):
             raise ArgumentError(f"runtime is {runtime!r}; use 'torch' or 'onnx'")
         self.runtime = runtime
+        self._fp8 = fp8.Request.parse(kv_cache, attention, scales, runtime)
+        self.kv_cache, self.attention = kv_cache or attention, attention
         start = self._start_onnx if runtime == "onnx" else self._start_torch
         self.engine = start(model, weights, dtype, device, (max_context, cache_tokens))
         self.max_context, self.cache_tokens = self.engine.limits.max_context, self.engine.limits.cache_tokens
@@ -79,13 +88,16 @@ class LLM:
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
         quantized = weights is not None or checkpoint.scheme is not None
+        forms = [] if self._fp8 is None else self._fp8.forms(checkpoint, self.device)
         limits = memory.plan_limits(
-            self.config, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized
+            self.config, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized, forms=forms
         )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))
+            if forms:
+                fp8.swap(self.model, forms)
             size = Screen.bytes_for(self.model.head)
-            screened = size is not None and memory.can_spare(size, self.config, limits, self.dtype, self.device)
+            screened = size is not None and memory.can_spare(size, self.config, limits, self.dtype, self.device, forms)
             return Engine(TorchRunner(self.model, limits, Screen(self.model.head) if screened else None), limits)
 
     def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:

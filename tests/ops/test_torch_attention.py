@@ -143,6 +143,18 @@ def test_memory_is_linear_in_length(on_cpu, names, right):
     assert max(made.sizes) < n * n
 
 
+@pytest.mark.parametrize("fp8_queries", [False, True])
+def test_memory_is_linear_in_length_in_fp8(on_cpu, fp8_queries):
+    n, one = 200, torch.ones(1)
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in on_cpu.qkv(n, n, batch=[1], heads=(2, 1), dim=4))
+    problem = Attention(q.float(), k, v, k_scale=one, v_scale=one)
+    if fp8_queries:
+        problem = problem._replace(q=q, q_scale=one, out_dtype=torch.float32)
+    with patch.object(dense, "_CPU_SCORES", n * n // 8), Allocations() as made:
+        torch_attention.forward(problem)
+    assert max(made.sizes) < n * n
+
+
 @pytest.mark.parametrize("lengths", [[40, 40], [40, 25]], ids=["equal", "unequal"])
 def test_only_the_used_rows_of_a_cache_are_ever_copied(on_cpu, lengths):
     q, (k, v) = on_cpu.randn(2, 1, 4, 8), on_cpu.randn(2, 2, 2, 5000, 8).transpose(2, 3)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +57,15 @@ class Contents:
         """The file is mapped anew for each tensor, so that the pages already read leave the process."""
         with safe_open(self.entries[name].file, "pt") as stored:
             return stored.get_tensor(self.entries[name].name)
+
+    def first_rows(self) -> Iterator[tuple[str, Tensor]]:
+        """A sample of every tensor but the head, which a tied model may or may not store."""
+        for file in {entry.file for entry in self.entries.values()}:
+            with safe_open(file, "pt") as stored:
+                for name, entry in self.entries.items():
+                    if entry.file == file and name != HEAD:
+                        whole = len(entry.shape) < 2
+                        yield name, stored.get_tensor(entry.name) if whole else stored.get_slice(entry.name)[:1]
 
     def _expect_packed(self, scheme: Scheme, specs: dict[str, Spec]) -> None:
         for module in (name.removesuffix(".weight") for name in (EMBEDDING, HEAD)):

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from fuselane.cli import bench, chat, compile, eval, generate, info, onnx, quantize
+from fuselane.cli import bench, calibrate, chat, compile, eval, generate, info, onnx, quantize
 from fuselane.cli.console import report, results
 from fuselane.errors import FuselaneError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(quantize.quantize)
+app.command()(calibrate.calibrate)
 app.command("eval")(eval.evaluate)
 app.command()(info.info)
 app.command("compile")(compile.compile_kernels)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -24,6 +24,9 @@ def chat(
     stop: options.Stop = None,
     ignore_eos: options.IgnoreEos = False,
     weights: options.Weights = None,
+    kv_cache: options.KvCache = None,
+    attention: options.Attention = None,
+    scales: options.Scales = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     runtime: options.Runtime = "torch",
@@ -35,8 +38,9 @@ def chat(
     /new starts over, Ctrl-C takes back the turn being answered, and Ctrl-D leaves.
     """
     settings = options.generation(max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-    limits = {"max_context": max_context, "cache_tokens": cache_tokens}
-    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits)
+    limits: dict[str, Any] = {"max_context": max_context, "cache_tokens": cache_tokens}
+    fp8: dict[str, Any] = {"kv_cache": kv_cache, "attention": attention, "scales": scales}
+    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits, **fp8)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # a template may be missing, or refuse `system`
 

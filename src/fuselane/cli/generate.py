@@ -27,6 +27,9 @@ def generate(
     stop: options.Stop = None,
     ignore_eos: options.IgnoreEos = False,
     weights: options.Weights = None,
+    kv_cache: options.KvCache = None,
+    attention: options.Attention = None,
+    scales: options.Scales = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     runtime: options.Runtime = "torch",
@@ -40,8 +43,9 @@ def generate(
     if "" in texts:
         raise ArgumentError(f"prompt {texts.index('') + 1} is empty; give it some text")
     settings = options.generation(max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-    limits = {"max_context": max_context, "cache_tokens": cache_tokens}
-    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits)
+    limits: dict[str, Any] = {"max_context": max_context, "cache_tokens": cache_tokens}
+    fp8: dict[str, Any] = {"kv_cache": kv_cache, "attention": attention, "scales": scales}
+    llm = fuselane.LLM(model, weights=weights, dtype=dtype, device=device, runtime=runtime, **limits, **fp8)
     prompts: list[Any] = [llm.chat_prompt([{"role": "user", "content": text}]) if chat else text for text in texts]
 
     if len(prompts) == 1 and not as_json:

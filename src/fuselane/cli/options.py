@@ -1,11 +1,15 @@
 """Flags that several commands share. Each has the name and the default of its Python option."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
 Weights = Annotated[str | None, Option(help="int4 quantizes while loading. The default runs the model as stored.")]
+KvCache = Annotated[str | None, Option(help="fp8 keeps keys and values in a byte each. It needs --scales.")]
+Attention = Annotated[str | None, Option(help="fp8 also rounds queries and probabilities. It needs --scales.")]
+Scales = Annotated[Path | None, Option(help="A file from fuselane calibrate. The default is $QUANT_CONFIG.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: float32 on a CPU, 16 bits on a GPU.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is the GPU, if there is one.")]
 Runtime = Annotated[str, Option(help="torch, or onnx: ONNX Runtime, which is the faster on a CPU.")]

@@ -7,7 +7,7 @@ import torch
 
 from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.errors import ArgumentError, OutOfMemoryError
-from fuselane.model.batch import KVCache
+from fuselane.model.batch import Forms, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.ops.device import free_memory
 
@@ -23,6 +23,7 @@ def plan_limits(
     cache_tokens: int | None = None,
     paged: bool = True,
     quantized: bool = False,
+    forms: Forms = (),
 ) -> Limits:
     """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
 
@@ -39,7 +40,7 @@ def plan_limits(
         step_tokens = min(step_tokens, 2048)
     while step_tokens > MOST_SEQUENCES and 4 * step_tokens * activations > free - weight_bytes:
         step_tokens //= 2
-    token_bytes = KVCache.bytes_per_token(config, dtype) * (1 if paged else 2)
+    token_bytes = KVCache.bytes_per_token(config, dtype, forms) * (1 if paged else 2)
     fixed = weight_bytes + step_tokens * activations
     room = (free - fixed) // (token_bytes * page_size) * page_size
 
@@ -55,9 +56,11 @@ def plan_limits(
     return Limits(min(context, tokens), tokens, page_size, step_tokens)
 
 
-def can_spare(size: int, config: ModelConfig, limits: Limits, dtype: torch.dtype, device: torch.device) -> bool:
+def can_spare(
+    size: int, config: ModelConfig, limits: Limits, dtype: torch.dtype, device: torch.device, forms: Forms = ()
+) -> bool:
     """With the weights loaded, whether `size` bytes are at most a fifth of what the cache and a step will leave."""
-    cache = limits.cache_tokens * KVCache.bytes_per_token(config, dtype)
+    cache = limits.cache_tokens * KVCache.bytes_per_token(config, dtype, forms)
     return 5 * size <= free_memory(device) - cache - limits.step_tokens * _activation_bytes(config, dtype)
 
 

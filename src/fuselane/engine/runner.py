@@ -43,12 +43,13 @@ class TorchRunner:
         self.model, self.screen, self.device, self.vocab_size = model, screen, model.device, model.config.vocab_size
         self.asynchronous = self.device.type == "cuda"
         pages, width = limits.pages_for(limits.cache_tokens), limits.pages_for(limits.max_context)
-        self.cache = KVCache(model.config, pages, limits.page_size, model.dtype, self.device)
+        forms = [layer.form for layer in model.layers]
+        self.cache = KVCache(model.config, pages, limits.page_size, model.dtype, self.device, forms)
         # Five arrays have an entry a token. Those with an entry a sequence take under 16 words, alignment included.
         self._exchange = Exchange(5 * limits.step_tokens + MOST_SEQUENCES * (16 + width), self.device)
         self._graph_table = torch.zeros(MOST_SEQUENCES, width, dtype=torch.int32, device=self.device)
         self._in_graph_table: np.ndarray | None = None
-        self.graphs = Graphs(self.device) if self._has_kernels() else None
+        self.graphs = Graphs(self.device) if not any(forms) and self._has_kernels() else None
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:

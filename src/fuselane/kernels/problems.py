@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = 1 << 30  # as a window; also the limit on lengths, so that a position plus a window fits int32
-ATTENTION_TENSORS = 12  # the leading fields of `Attention`
+ATTENTION_TENSORS = 15  # the leading fields of `Attention`
+# The encodings of FP8, each with its factor on attention's weights: the largest power of two that it holds.
+FP8_GAINS = {torch.float8_e4m3fn: 256.0, torch.float8_e4m3fnuz: 128.0}
 # Dropout's hash. The mixers are those of Chris Wellons's lowbias32, and the steps are large odd numbers.
 MIXERS, QUERY_STEP, KEY_STEP = (0x7FEB352D, 0x846CA68B), 0x85EBCA6B, 0x9E3779B9
 
@@ -34,6 +36,10 @@ class Attention(NamedTuple):
         bits = mix(mix(mix(seed + sequence) + head) + i * QUERY_STEP + j * KEY_STEP)
         mix(x): x ^= x >> 16; x *= MIXERS[0]; x ^= x >> 15; x *= MIXERS[1]
 
+    Either k and v are FP8, or q is too, in the same encoding. An element then stands for itself times its head's
+    scale, and there is no backward pass. If q is FP8, each weight exp(score - the top score) is multiplied by the
+    encoding's gain and rounded to FP8 before it meets v. The softmax's sum takes the weights unrounded, in fp32.
+
     A backend's `forward` returns the output, shaped like q but for v's last axis, and if asked the fp32 log-sum-exp
     [q.shape[0], heads, q.shape[1]], sink included. Both are contiguous. Rows that see no key get zeros, and -inf or
     their sink. So do rows that belong to no sequence.
@@ -51,6 +57,9 @@ class Attention(NamedTuple):
     alibi_slopes: Tensor | None = None  # contiguous fp32 [sequences or 1, heads]
     sinks: Tensor | None = None  # contiguous [heads], in fp32, or float64 if q is
     seed: Tensor | None = None  # int32 [1], set just when dropout > 0
+    q_scale: Tensor | None = None  # contiguous fp32 [heads or 1], set just when q is FP8
+    k_scale: Tensor | None = None  # contiguous fp32 [kv_heads or 1], set just when k and v are FP8
+    v_scale: Tensor | None = None
     scale: float = 1.0  # above 0
     left: int | None = None
     right: int | None = None
@@ -58,6 +67,7 @@ class Attention(NamedTuple):
     dropout: float = 0.0  # 0 to 1
     deterministic: bool = False
     return_lse: bool = False
+    out_dtype: torch.dtype | None = None  # set just when q is FP8; otherwise the output has q's
 
     @property
     def dropout_threshold(self) -> int:
@@ -97,7 +107,7 @@ class Attention(NamedTuple):
 
     def kernel_limits(self) -> list[str]:
         """The reasons for which every GPU kernel would refuse this."""
-        reasons = []
+        reasons = [] if self.k_scale is None else ["it has no FP8 kernel"]
         if not self.scale > 0:
             reasons.append(f"it takes a positive scale, not {self.scale}")
         keys = self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
@@ -108,7 +118,7 @@ class Attention(NamedTuple):
     def new_results(self) -> tuple[Tensor, Tensor | None]:
         batch, queries, heads, _ = self.q.shape
         lse = self.q.new_empty(batch, heads, queries, dtype=torch.float32) if self.return_lse else None
-        return self.q.new_empty(batch, queries, heads, self.v.shape[3]), lse
+        return self.q.new_empty(batch, queries, heads, self.v.shape[3], dtype=self.out_dtype), lse
 
 
 class Backward(NamedTuple):

@@ -1,11 +1,15 @@
 """What one forward pass reads and writes, planned once a step and passed down frozen."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fuselane.model.config import ModelConfig
+from fuselane.ops.forms import Form, Fp8
+
+Forms = Collection[Form | None]  # one a layer, or none at all
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +29,28 @@ class Batch:
 
 
 class KVCache:
-    """Keys and values of every layer, [pages, page_size, kv_heads, dim] each. It starts uninitialized."""
+    """Keys and values of every layer, [pages, page_size, kv_heads, dim] each. It starts uninitialized.
 
-    def __init__(self, config: ModelConfig, pages: int, page_size: int, dtype: torch.dtype, device: torch.device):
-        shape = (config.layers, 2, pages, page_size, config.kv_heads, config.head_dim)
-        self.layers = [(k, v) for k, v in torch.empty(shape, dtype=dtype, device=device)]
+    `forms` has those of the layers' attention, if any was swapped. A layer in FP8 is cached so.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        forms: Forms = (),
+    ):
+        shape, dtypes = (2, pages, page_size, config.kv_heads, config.head_dim), _dtypes(config, dtype, forms)
+        pools = {d: iter(torch.empty(dtypes.count(d), *shape, dtype=d, device=device)) for d in set(dtypes)}
+        self.layers = [(k, v) for k, v in (next(pools[d]) for d in dtypes)]
 
     @staticmethod
-    def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-        return config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+    def bytes_per_token(config: ModelConfig, dtype: torch.dtype, forms: Forms = ()) -> int:
+        return 2 * config.kv_heads * config.head_dim * sum(d.itemsize for d in _dtypes(config, dtype, forms))
+
+
+def _dtypes(config: ModelConfig, dtype: torch.dtype, forms: Forms) -> list[torch.dtype]:
+    return [form.dtype if isinstance(form, Fp8) else dtype for form in forms] or [dtype] * config.layers

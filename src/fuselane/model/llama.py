@@ -9,6 +9,7 @@ from fuselane.kernels.problems import Attention, Norm, Rotation
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused
+from fuselane.ops.forms import Form
 from fuselane.ops.layers import attend
 from fuselane.ops.tokens import take_rows
 
@@ -22,11 +23,13 @@ class Layer:
     window: int | None = None
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    form: Form | None = None  # what a quantizer has swapped in for plain attention
 
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, pages: tuple[Tensor, Tensor], last: bool) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, turns.shape[1]))
         rotation = Rotation(qkv, turns, batch.slots, *pages, self.q_norm, self.k_norm)
-        attended = attend(rotation, self._problem(qkv[:, : -2 * pages[0].shape[2]], batch, pages)).view(len(x), -1)
+        problem = self._problem(qkv[:, : -2 * pages[0].shape[2]], batch, pages)
+        attended = attend(rotation, problem, self.form).view(len(x), -1)
         if last and batch.wanted is not None:  # from here on, no token affects another
             x, attended = x.index_select(0, batch.wanted), attended.index_select(0, batch.wanted)
         x = self.output(attended, residual=x)

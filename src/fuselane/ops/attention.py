@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fuselane.errors import ArgumentTypeError
 from fuselane.ops import validation
 from fuselane.ops.explanation import explain
-from fuselane.ops.operators import run
-from fuselane.ops.options import Window
+from fuselane.ops.fp8 import check_scale, encoding, narrow
+from fuselane.ops.operators import is_plain, run
+from fuselane.ops.options import FLOATS, Scale, Window, fp8_scale
 from fuselane.ops.shortcuts import with_shortcuts
 
-__all__ = ["attention", "attention_paged", "attention_varlen", "explain"]
+__all__ = ["attention", "attention_paged", "attention_varlen", "explain", "to_fp8"]
 
 
 @with_shortcuts
@@ -28,6 +31,10 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -46,6 +53,9 @@ def attention(
         alibi_slopes: [heads] or [batch, heads]. A score loses the slope times its key's distance from the query.
         sinks: [heads]: one more score in each softmax, which has no value. It has a gradient.
         dropout: The probability that a weight is dropped. It follows torch's seed.
+        q_scale, k_scale, v_scale: Needed for each FP8 input, whose elements stand for themselves times the scale: a
+            number, or a tensor of one value or one a head. Either k and v are FP8, or all three. FP8 has no gradients.
+        out_dtype: Of the output, if q is FP8. The default is bfloat16.
         deterministic: Give a sequence the same bits in every run, whatever else is in the batch. Gradients too.
         return_lse: Also return the scores' natural log-sum-exp, fp32 [batch, heads, queries].
         backend: "hopper", "portable" or "torch". The default is the fastest that takes the call.
@@ -53,7 +63,8 @@ def attention(
     Returns:
         The output, shaped like `q` with v's dim, or the pair of it and the log-sum-exp.
     """
-    options = causal, scale, window, mask, bias, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse
+    fp8 = q_scale, k_scale, v_scale, out_dtype
+    options = causal, scale, window, mask, bias, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse, fp8
     out, lse = run(validation.dense(q, k, v, options), backend)
     return out if lse is None else (out, lse)
 
@@ -75,6 +86,10 @@ def attention_varlen(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -91,7 +106,8 @@ def attention_varlen(
     Returns:
         The output, shaped like `q` with v's dim, or the pair of it and the log-sum-exp [heads, tokens].
     """
-    options = causal, scale, window, None, None, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse
+    fp8 = q_scale, k_scale, v_scale, out_dtype
+    options = causal, scale, window, None, None, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse, fp8
     out, lse = run(validation.ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options), backend)
     return out.squeeze(0) if lse is None else (out.squeeze(0), lse.squeeze(0))
 
@@ -114,6 +130,10 @@ def attention_paged(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -130,10 +150,28 @@ def attention_paged(
     Returns:
         The output, shaped like `q` with v's dim, or the pair of it and the log-sum-exp [heads, tokens].
     """
-    options = causal, scale, window, None, None, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse
+    fp8 = q_scale, k_scale, v_scale, out_dtype
+    options = causal, scale, window, None, None, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse, fp8
     out, lse = run(validation.paged(q, k_pages, v_pages, page_table, kv_lens, cu_seqlens_q, options), backend)
     if cu_seqlens_q is not None:
         return out.squeeze(0) if lse is None else (out.squeeze(0), lse.squeeze(0))
     if q.ndim == 3:
         return out.squeeze(1) if lse is None else (out.squeeze(1), lse.squeeze(2).T.contiguous())
     return out if lse is None else (out, lse)
+
+
+def to_fp8(x: Tensor, scale: Scale, dtype: torch.dtype | None = None) -> Tensor:
+    """x / scale, rounded to the nearest FP8 number. What is too large saturates.
+
+    Args:
+        x: [..., heads, dim].
+        scale: A number, or a tensor of one value or one a head.
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e4m3fnuz`. The default is the one that x's device multiplies.
+    """
+    validation.shape_of("x", x, ("...", "heads", "dim"))
+    if x.dtype not in FLOATS:
+        raise ArgumentTypeError(f"x is {x.dtype}; use float16, bfloat16, float32 or float64")
+    scale = fp8_scale("scale", scale, x)
+    if x.is_cpu and is_plain((scale,)):
+        check_scale("scale", *scale.tolist())
+    return narrow(x, scale, encoding(dtype, x.device))

@@ -9,7 +9,7 @@ from fuselane.errors import ArgumentError
 from fuselane.kernels.problems import Attention
 from fuselane.ops import backends, dispatch, validation
 from fuselane.ops.operators import needs_gradients
-from fuselane.ops.options import Window
+from fuselane.ops.options import Scale, Window
 
 Reasons = dict[str, list[str]]  # why each other backend would not run
 
@@ -50,6 +50,10 @@ def explain(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -63,7 +67,8 @@ def explain(
     if (is_paged or is_ragged) and (mask is not None or bias is not None):
         raise ArgumentError(f"{'bias' if mask is None else 'mask'} goes with dense batches, not ragged or paged ones")
     causal = is_paged if causal is None else causal
-    options = causal, scale, window, mask, bias, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse
+    fp8 = q_scale, k_scale, v_scale, out_dtype
+    options = causal, scale, window, mask, bias, softcap, alibi_slopes, sinks, dropout, deterministic, return_lse, fp8
     if is_paged:
         if cu_seqlens_k is not None:
             raise ArgumentError("cu_seqlens_k does not go with a paged cache; give its lengths as kv_lens")

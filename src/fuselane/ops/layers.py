@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fuselane.kernels.problems import Attention, Product, Rotation
 from fuselane.ops import backends, operators, torch_layers
+from fuselane.ops.forms import Form, Fp8
 
 
 def linear(product: Product) -> Tensor:
@@ -22,12 +23,15 @@ def rotate(rotation: Rotation) -> Tensor:
     return torch_layers.rotate(rotation)
 
 
-def attend(rotation: Rotation, problem: Attention) -> Tensor:
+def attend(rotation: Rotation, problem: Attention, form: Form | None = None) -> Tensor:
     """`rotate`, then attention over the cache that it wrote. `problem.q` is a view of the queries before they turn.
 
     The index tensors and the cache must be older than the last kernel that fuselane did not launch, since they may be
     read while earlier kernels still run.
     """
+    if form is not None:
+        q = torch_layers.rotate(rotation, form.keys_and_values) if isinstance(form, Fp8) else rotate(rotation)
+        return form(problem._replace(q=q.view(problem.q.shape)))[0]
     if _suits_kernels(problem.q) and "hopper" in backends.usable(problem.q.device):
         layers = backends.load("hopper", "layers")
         if layers.can_attend(problem):

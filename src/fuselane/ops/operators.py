@@ -24,7 +24,11 @@ from fuselane.ops import backends, dispatch
 from fuselane.ops.dispatch import InputGradients, Results
 
 _FIELDS = len(Attention._fields)
-_CONTIGUOUS = {"cu_seqlens_q", "cu_seqlens_k", "page_table", "kv_lens", "alibi_slopes", "sinks", "out", "lse", "d_lse"}
+_CONTIGUOUS = {
+    *("cu_seqlens_q", "cu_seqlens_k", "page_table", "kv_lens", "alibi_slopes", "sinks"),
+    *("q_scale", "k_scale", "v_scale", "out", "lse", "d_lse"),
+}
+_NO_FP8_GRADIENTS = "attention in FP8 has no gradients; run it under torch.no_grad(), or detach its inputs"
 _BIAS, _SINKS = Attention._fields.index("bias"), Attention._fields.index("sinks")
 
 
@@ -48,13 +52,17 @@ def run(problem: Attention, backend: str | None = None) -> Results:
 
 
 def needs_gradients(problem: Attention) -> bool:
-    return torch.is_grad_enabled() and (
+    """It raises if they cannot be had."""
+    needed = torch.is_grad_enabled() and (
         problem.q.requires_grad
         or problem.k.requires_grad
         or problem.v.requires_grad
         or (problem.bias is not None and problem.bias.requires_grad)
         or (problem.sinks is not None and problem.sinks.requires_grad)
     )
+    if needed and problem.k_scale is not None:
+        raise UnsupportedError(_NO_FP8_GRADIENTS)
+    return needed
 
 
 def _refuse_tangents(problem: Attention) -> None:
@@ -82,6 +90,8 @@ def _save(ctx: Any, problem: Attention, backend: str | None, out: Tensor, lse: T
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, of_bias: bool, of_sinks: bool) -> InputGradients:
     out, lse, *tensors = ctx.saved_tensors
     problem = Attention(*tensors, *ctx.settings)
+    if problem.k_scale is not None:
+        raise UnsupportedError(_NO_FP8_GRADIENTS)
     if not problem.return_lse:  # a graph that was traced without gradients
         problem, d_lse = problem._replace(return_lse=True), None
         out, lse = run(problem, ctx.backend)
@@ -205,8 +215,9 @@ def _apply_transformed(given: dict[int, Any], count: int) -> Any:
 def _register(name: str, signature: str, real: Callable, fake: Callable, function: Any) -> Callable:
     fields = (
         "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? page_table, "
-        "Tensor? kv_lens, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, float scale, "
-        "SymInt? left, SymInt? right, float? softcap, float dropout, bool deterministic, bool return_lse"
+        "Tensor? kv_lens, Tensor? mask, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? seed, "
+        "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, float scale, SymInt? left, SymInt? right, float? softcap, "
+        "float dropout, bool deterministic, bool return_lse, ScalarType? out_dtype"
     )
     operator = torch.library.custom_op(f"fuselane::{name}", real, mutates_args=(), schema=f"({fields}, {signature}")
     operator.register_fake(fake)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from fuselane.kernels.problems import UNBOUNDED, Attention
+from fuselane.kernels.problems import FP8_GAINS, UNBOUNDED, Attention
+from fuselane.ops import fp8
 
 Window = tuple[int | None, int | None]
+Scale = float | Tensor
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _SMALLEST, _LARGEST = 1e-18, 1e18  # for scale and softcap, so that their quotient fits fp32
@@ -18,11 +20,15 @@ _SMALLEST, _LARGEST = 1e-18, 1e18  # for scale and softcap, so that their quotie
 
 def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attention:
     """`tensors` are the problem's first seven fields, already checked. Dropout's seed is drawn later."""
-    causal, scale, window, mask, bias, softcap, slopes, sinks, dropout, deterministic, return_lse = options
+    causal, scale, window, mask, bias, softcap, slopes, sinks, dropout, deterministic, return_lse, scaling = options
     q, k, v, cu_q, cu_k, page_table, kv_lens = tensors
     if not type(causal) is type(deterministic) is type(return_lse) is bool:
         causal, return_lse = flag("causal", causal), flag("return_lse", return_lse)
         deterministic = flag("deterministic", deterministic)
+    q_scale, k_scale, v_scale, out_dtype = scaling
+    if k.dtype in FP8_GAINS or not (q_scale is None and k_scale is None and v_scale is None and out_dtype is None):
+        q_scale, k_scale, v_scale = _scale_of("q", q, q_scale), _scale_of("k", k, k_scale), _scale_of("v", v, v_scale)
+        out_dtype = _out_dtype(out_dtype, q)
     if scale is None:
         scale = 1 / math.sqrt(dim)
     elif not (type(scale) is float and _SMALLEST <= scale <= _LARGEST):
@@ -41,8 +47,8 @@ def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attenti
     if type(dropout) is not float or dropout != 0:
         dropout = probability("dropout", dropout)
     return Attention(
-        q, k, v, cu_q, cu_k, page_table, kv_lens, mask, bias, slopes, sinks, None,
-        scale, left, 0 if causal else right, softcap, dropout, deterministic, return_lse,
+        q, k, v, cu_q, cu_k, page_table, kv_lens, mask, bias, slopes, sinks, None, q_scale, k_scale, v_scale,
+        scale, left, 0 if causal else right, softcap, dropout, deterministic, return_lse, out_dtype,
     )  # fmt: skip
 
 
@@ -78,6 +84,43 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
+def fp8_scale(name: str, scale: Any, x: Tensor) -> Tensor:
+    """fp32 [heads or 1], for x [..., heads, dim]. A tensor's values are not read, as that would stall a GPU."""
+    if not isinstance(scale, Tensor):
+        fp8.check_scale(name, value := _number(name, scale, "a number, or a tensor with one value or one a head"))
+        return x.new_full((1,), value, dtype=torch.float32)
+    if _floats(name, scale, x).numel() != 1 and scale.shape != (x.shape[-2],):
+        raise ArgumentError(f"{name} has shape {list(scale.shape)}; give one value, or one a head: [{x.shape[-2]}]")
+    if scale.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{name} requires a gradient, and gets none; detach it")
+    return scale.float().reshape(-1).contiguous()
+
+
+def _scale_of(name: str, x: Tensor, scale: Any) -> Tensor | None:
+    if x.dtype not in FP8_GAINS:
+        if scale is not None:
+            raise ArgumentError(f"{name}_scale is for FP8, but {name} is {x.dtype}; cast it with fuselane.to_fp8")
+        return None
+    if scale is None:
+        raise ArgumentError(
+            f"{name} is {x.dtype}, so it needs {name}_scale, which fuselane.attention, attention_varlen and "
+            f"attention_paged take. {fp8.HOW_TO_SCALE}"
+        )
+    return fp8_scale(f"{name}_scale", scale, x)
+
+
+def _out_dtype(dtype: object, q: Tensor) -> torch.dtype | None:
+    if q.dtype not in FP8_GAINS:
+        if dtype is not None and dtype is not q.dtype:
+            raise ArgumentError(f"out_dtype is {dtype!r}, but only an FP8 q has a choice; the output is {q.dtype}")
+        return None
+    if dtype is None:
+        return torch.bfloat16
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        raise ArgumentTypeError(f"out_dtype is {dtype!r}; use torch.float16, bfloat16, float32 or float64")
+    return dtype
+
+
 def _number(name: str, value: Any, advice: str) -> float:
     if not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; use {advice}")
@@ -89,7 +132,10 @@ def _positive_scale(q: Tensor, scale: object) -> tuple[Tensor, float]:
     advice = "0, a number of either sign from 1e-18 to 1e18, or None for 1 / sqrt(dim)"
     if (value := _number("scale", scale, advice)) and not _SMALLEST <= abs(value) <= _LARGEST:
         raise ArgumentError(f"scale is {value}; use {advice}")
-    return (q, value) if value > 0 else (-q, -value) if value < 0 else (q * 0, 1.0)
+    if value > 0:
+        return q, value
+    wide = q.float() if q.dtype in FP8_GAINS else q  # FP8 has no arithmetic
+    return ((-wide).to(q.dtype), -value) if value < 0 else ((wide * 0).to(q.dtype), 1.0)
 
 
 def _softcap(softcap: object) -> float:

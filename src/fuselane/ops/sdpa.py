@@ -1,13 +1,16 @@
 """`torch.nn.functional.scaled_dot_product_attention`, with its layout and its rules, on fuselane's backends."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, ArgumentTypeError
+from fuselane.kernels.problems import Attention
 from fuselane.ops import options
+from fuselane.ops.dispatch import Results
 from fuselane.ops.operators import run
 from fuselane.ops.shortcuts import with_shortcuts
 from fuselane.ops.validation import dense, shape_of
@@ -41,6 +44,21 @@ def scaled_dot_product_attention(
     Returns:
         [..., heads, queries, value's dim], stored with each query's heads side by side.
     """
+    return through(run, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def through(
+    compute: Callable[[Attention], Results],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """The same, with `compute` in the place of `run`."""
     q_shape = shape_of("query", query, _AXES)
     k_shape, v_shape = shape_of("key", key, _AXES), shape_of("value", value, _AXES)
     queries, keys = q_shape[-2], k_shape[-2]
@@ -75,11 +93,16 @@ def scaled_dot_product_attention(
     elif is_causal and queries > keys:
         causal, window = False, (None, queries - keys)
 
-    mask, bias = (attn_mask, None) if attn_mask is not None and attn_mask.dtype is torch.bool else (None, attn_mask)
-    chosen = causal, scale, window, mask, bias, None, None, None, dropout_p, False, False
+    chosen = options_of(causal, scale, window, attn_mask, dropout_p)
     problem = dense(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), chosen)
-    out = run(problem)[0].transpose(1, 2)
+    out = compute(problem)[0].transpose(1, 2)
     return out if leading is None else out.view(*leading, queries, v_shape[-1])
+
+
+def options_of(causal: bool, scale: Any, window: Any, attn_mask: Tensor | None, dropout: float) -> tuple:
+    """As `validation` takes them."""
+    mask, bias = (attn_mask, None) if attn_mask is not None and attn_mask.dtype is torch.bool else (None, attn_mask)
+    return causal, scale, window, mask, bias, None, None, None, dropout, False, False, (None, None, None, None)
 
 
 def _is_lower_right(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:

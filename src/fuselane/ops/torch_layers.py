@@ -1,5 +1,7 @@
 """PyTorch twins of the layer kernels: the path for CPUs, and for GPUs without Triton."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,8 +39,11 @@ def _multiply(x: Tensor, weight: Weight) -> Tensor:
     return cpu_products.float_product(x, weight) if x.is_cpu else F.linear(x, weight)
 
 
-def rotate(rotation: Rotation) -> Tensor:
-    """Queries and keys turn together: for a few tokens, the cost is in the number of operators."""
+def rotate(rotation: Rotation, encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None) -> Tensor:
+    """Queries and keys turn together: for a few tokens, the cost is in the number of operators.
+
+    `encode` puts the keys and values in the cache's format.
+    """
     qkv, slots, (_, _, kv_heads, dim) = rotation.qkv, rotation.slots, rotation.k_pages.shape
     heads = qkv.shape[1] - 2 * kv_heads
     qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
@@ -49,6 +54,8 @@ def rotate(rotation: Rotation) -> Tensor:
     q, k = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], 1)
     if min(slots.tolist(), default=0) < 0:
         slots, k, v = (x[slots >= 0] for x in (slots, k, v))
+    if encode is not None:
+        k, v = encode(k, v)
     rotation.k_pages.view(-1, kv_heads, dim).index_put_((slots,), k)
     rotation.v_pages.view(-1, kv_heads, dim).index_put_((slots,), v)
     return q

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from fuselane.kernels.problems import Attention
+from fuselane.kernels.problems import FP8_GAINS, Attention
 from fuselane.ops.options import FLOATS, check_device, problem
 
 _DENSE = ("batch", "length", "heads", "dim")
@@ -76,10 +76,7 @@ def _operands(
         q, k, v = _autocast(q, k, v, k_axes is _PAGES)
     dtype = q.dtype
     if dtype not in FLOATS or k.dtype is not dtype or v.dtype is not dtype:
-        raise ArgumentTypeError(
-            f"q, {k_name} and {v_name} are {dtype}, {k.dtype} and {v.dtype}; "
-            "they must share one of float16, bfloat16, float32 and float64"
-        )
+        _check_fp8(dtype, k.dtype, v.dtype, k_name, v_name)
     dim, kv_heads = q_shape[-1], k_shape[-2]
     if dim != k_shape[-1] or dim == 0:
         raise ArgumentError(f"q has dim {dim} and {k_name} has {k_shape[-1]}; they must be equal and above 0")
@@ -96,19 +93,27 @@ def _operands(
     return q, k, v, q_shape, k_shape
 
 
+def _check_fp8(q: torch.dtype, k: torch.dtype, v: torch.dtype, k_name: str, v_name: str) -> None:
+    if not (k in FP8_GAINS and v is k and (q is k or q in FLOATS)):
+        raise ArgumentTypeError(
+            f"q, {k_name} and {v_name} are {q}, {k} and {v}; they must share one of float16, bfloat16, float32 and "
+            "float64, or else all three or the last two must share float8_e4m3fn or float8_e4m3fnuz"
+        )
+
+
 def _autocast(q: Tensor, k: Tensor, v: Tensor, is_cache: bool) -> tuple[Tensor, Tensor, Tensor]:
     """As torch casts the inputs of its own attention. A cache is too large to copy, so q takes its dtype instead."""
     kind = q.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return q, k, v
-    if is_cache:
+    if is_cache and k.dtype in FLOATS:
         return _cast(q, k.dtype), k, v
     dtype = torch.get_autocast_dtype(kind)
     return _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.dtype is not dtype and x.is_floating_point() and x.dtype is not torch.float64 else x
+    return x.to(dtype) if x.dtype is not dtype and x.dtype in FLOATS and x.dtype is not torch.float64 else x
 
 
 def shape_of(name: str, x: object, axes: tuple[str, ...]) -> torch.Size:

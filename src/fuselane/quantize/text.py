@@ -21,7 +21,9 @@ def read_windows(path: str | os.PathLike[str], checkpoint: Checkpoint, tokens: i
     They are spread over the whole text, never overlap, and each opens as a prompt would.
     """
     if (tokenizer := checkpoint.tokenizer) is None:
-        raise UnsupportedError("text needs a tokenizer, and this model has none; quantize it without text")
+        raise UnsupportedError(
+            "text needs a tokenizer, and this model has none; add its tokenizer's files to its folder"
+        )
     text, opening = arguments.text_file("text", path), tokenizer.encode("")
     length = max(min(_LENGTH, checkpoint.config.max_context) // Passage.PAGE, 1) * Passage.PAGE
     used = -(-tokens // length)

@@ -1,4 +1,4 @@
-"""Attention in PyTorch operators, for any device and float dtype, in memory linear in length.
+"""Attention in PyTorch operators, for any device and dtype, in memory linear in length.
 
 Ragged and paged problems become dense batches here, and `dense` computes those. Nothing relies on autograd.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselane.kernels.problems import Attention, Backward, Gradients
-from fuselane.ops import sequences
+from fuselane.ops import fp8, sequences
 from fuselane.ops.torch_attention import dense, explicit
 from fuselane.ops.torch_attention.blocks import Block, Result, Upstream, accumulator, blank
 
@@ -18,6 +18,10 @@ def forward(problem: Attention) -> tuple[Tensor, Tensor | None]:
     if _autocasts(problem):
         with torch.autocast(problem.q.device.type, enabled=False):
             return forward(problem)
+    if problem.k_scale is not None:
+        for name in "q_scale", "k_scale", "v_scale":
+            if (scale := getattr(problem, name)) is not None:
+                fp8.check_scale(name, *scale.tolist())
     return _finish(problem, _attend)
 
 
@@ -72,14 +76,27 @@ def _plan(problem: Attention) -> sequences.Plan:
 
 def _attend(problem: Attention) -> Result:
     """The result without sinks."""
+    compute = dense.forward if problem.k_scale is None else _forward_in_fp8
     if _is_dense(problem):
-        return dense.forward(Block.whole(problem))
+        return compute(Block.whole(problem))
     plan = _plan(problem)
     if not plan.batches:
         return blank(problem)
-    results = [dense.forward(_block(problem, batch)) for batch in plan.batches]
+    results = [compute(_block(problem, batch)) for batch in plan.batches]
     outs, lses = [out for out, _ in results], [lse for _, lse in results if lse is not None]
     return plan.restore(outs, 0), plan.restore(lses, -torch.inf) if lses else None
+
+
+def _forward_in_fp8(block: Block) -> Result:
+    """Keys and values are widened once for all the block's cuts. FP8 queries stay so, which makes `explicit` round."""
+    problem, wide = block.problem, accumulator(block.problem)
+    assert problem.k_scale is not None
+    assert problem.v_scale is not None
+    q = problem.q.to(wide) if problem.q_scale is None else problem.q
+    k, v = fp8.widen(problem.k, problem.k_scale, wide), fp8.widen(problem.v, problem.v_scale, wide)
+    widened = problem._replace(q=q, k=k, v=v, k_scale=None, v_scale=None)
+    out, lse = dense.forward(Block(widened, block.position, block.origins))
+    return out.to(problem.out_dtype or problem.q.dtype), lse
 
 
 def _finish(problem: Attention, attend: Callable[[Attention], Result]) -> tuple[Tensor, Tensor | None]:

@@ -118,7 +118,7 @@ def accumulator(problem: Attention) -> torch.dtype:
 
 def blank(problem: Attention) -> Result:
     rows = problem.q.shape[:3]
-    out = problem.q.new_zeros(*rows, problem.v.shape[3])
+    out = problem.q.new_zeros(*rows, problem.v.shape[3], dtype=problem.out_dtype)
     return out, out.new_full(rows, -torch.inf, dtype=accumulator(problem)) if problem.return_lse else None
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fuselane.kernels.problems import Attention
+from fuselane.ops import fp8
 from fuselane.ops.torch_attention import dropout
 from fuselane.ops.torch_attention.blocks import Block, Result, Triple, Upstream, accumulator
 
@@ -11,11 +12,12 @@ from fuselane.ops.torch_attention.blocks import Block, Result, Triple, Upstream,
 def forward(block: Block) -> Result:
     """The result without sinks."""
     problem = block.problem
-    q, k, v = (_grouped(problem, x) for x in (problem.q, problem.k, problem.v))
+    q = problem.q if problem.q_scale is None else fp8.widen(problem.q, problem.q_scale, accumulator(problem))
+    q, k, v = (_grouped(problem, x) for x in (q, problem.k, problem.v))
     weights, lse = _softmax(block, _scores(problem, q, k))
     if problem.seed is not None:
         weights.mul_(dropout.kept(block).view_as(weights)).mul_(problem.dropout_gain)
-    out = _ungrouped(weights @ v, problem.q).to(problem.q.dtype)
+    out = _ungrouped(weights @ v, problem.q).to(problem.out_dtype or problem.q.dtype)
     return out, lse.view(block.batch, block.heads, block.queries).mT if problem.return_lse else None
 
 
@@ -65,6 +67,8 @@ def _softmax(block: Block, scores: Tensor) -> tuple[Tensor, Tensor]:
     top = scores.amax(-1, keepdim=True)
     empty = top == -torch.inf
     total = scores.sub_(top.masked_fill(empty, 0)).exp_().sum(-1, keepdim=True).masked_fill_(empty, 1)
+    if block.problem.q_scale is not None:
+        fp8.round_weights(scores, block.problem.q.dtype)
     return scores.div_(total), top + total.log()
 
 

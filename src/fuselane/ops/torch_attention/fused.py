@@ -13,7 +13,7 @@ _LARGEST_GPU_DIM, _LARGEST_GPU_BACKWARD_DIM = 256, 192
 
 def takes(block: Block) -> bool:
     problem, q = block.problem, block.problem.q
-    if problem.softcap is not None or problem.seed is not None:
+    if problem.softcap is not None or problem.seed is not None or problem.q_scale is not None:
         return False
     if q.is_cpu:
         return True

@@ -1,0 +1,101 @@
+"""What a quantizer puts in the place of a model's attention: a form that measures it, or one that runs it in FP8.
+
+Both stand in for `operators.run`, so they serve the dense batches of a module and the paged ones of the engine alike.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuselane.kernels.problems import Attention
+from fuselane.ops import fp8
+from fuselane.ops.dispatch import Results
+from fuselane.ops.operators import run
+
+# No kernel reports a row's top score, but lse(scores * n) / n exceeds it by log(keys) / n at most.
+_SHARPNESS = 2.0**14
+
+
+class Maxima(NamedTuple):
+    """Largest magnitudes. They are raw, so they hold for any encoding and any way of choosing scales."""
+
+    q: float
+    k: float
+    v: float
+    probabilities: float
+    output: float
+
+
+class Measuring:
+    """Attention as it was, which keeps the maxima of all its calls on the device. NaN is kept too."""
+
+    def __init__(self) -> None:
+        self._peaks: Tensor | None = None
+
+    def maxima(self) -> Maxima | None:
+        """None if no call has had a query and a key."""
+        return None if self._peaks is None else Maxima(*self._peaks.tolist())
+
+    def __call__(self, problem: Attention) -> Results:
+        out, lse = run(problem._replace(return_lse=True))
+        assert lse is not None
+        if out.numel() and problem.k.numel():
+            with torch.no_grad():
+                k, v = (_magnitudes_in_sight(problem, x) for x in (problem.k, problem.v))
+                parts = problem.q, k, v, _top_probabilities(problem, lse), out
+                peaks = torch.stack([x.abs().amax().float() for x in parts])
+                self._peaks = peaks if self._peaks is None else peaks.maximum(self._peaks.to(peaks.device))
+        return out, lse if problem.return_lse else None
+
+
+class Fp8:
+    """Attention over keys and values in FP8. With `products`, its queries and probabilities are FP8 too."""
+
+    def __init__(self, scales: tuple[float, float, float], dtype: torch.dtype, products: bool, device: torch.device):
+        self.dtype, self.products = dtype, products
+        self._scales = torch.tensor(scales, dtype=torch.float32, device=device)[:, None].unbind()  # of q, k and v
+
+    def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        _, k_scale, v_scale = self._scales_on(k.device)
+        return fp8.narrow(k, k_scale, self.dtype), fp8.narrow(v, v_scale, self.dtype)
+
+    def __call__(self, problem: Attention) -> Results:
+        """The problem's keys and values are floats, or a cache that holds what `keys_and_values` gave."""
+        (q, k, v), (q_scale, k_scale, v_scale) = problem[:3], self._scales_on(problem.q.device)
+        if k.dtype is not self.dtype:
+            k, v = self.keys_and_values(k, v)
+        if self.products:
+            problem = problem._replace(q=fp8.narrow(q, q_scale, self.dtype), q_scale=q_scale, out_dtype=q.dtype)
+        return run(problem._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale))
+
+    def _scales_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """They follow the inputs. As a module's buffers they would also follow it into 16 bits."""
+        if self._scales[0].device != device:
+            self._scales = tuple(scale.to(device) for scale in self._scales)
+        return self._scales
+
+
+Form = Measuring | Fp8
+
+
+def _magnitudes_in_sight(problem: Attention, x: Tensor) -> Tensor:
+    """The largest of each key or value. A cache's unused rows, and keys hidden from every query, count as 0."""
+    if problem.page_table is not None and problem.kv_lens is not None:
+        rows = x[problem.page_table.clamp(0, len(x) - 1)].flatten(1, 2).abs().amax((2, 3))
+        return rows.where(torch.arange(rows.shape[1], device=x.device) < problem.kv_lens[:, None], 0)
+    rows = x.abs().amax((2, 3))
+    if problem.mask is not None:
+        rows = rows.where(problem.mask.any((1, 2)), 0)
+    if problem.bias is not None:
+        rows = rows.where(problem.bias.amax((1, 2)) > torch.finfo(problem.bias.dtype).min, 0)
+    return rows
+
+
+def _top_probabilities(problem: Attention, lse: Tensor) -> Tensor:
+    """Each row's, and 0 where it sees nothing. For scores with no cap, slopes or sinks."""
+    bias = None if problem.bias is None else problem.bias.float() * _SHARPNESS
+    sharp = problem._replace(scale=problem.scale * _SHARPNESS, bias=bias, dropout=0.0, seed=None, return_lse=True)
+    _, top = run(sharp)
+    assert top is not None
+    return (top / _SHARPNESS - lse).exp_().nan_to_num_(0).clamp_(max=1)
