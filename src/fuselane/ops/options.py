@@ -46,10 +46,10 @@ def problem(tensors: tuple, sequences: int, dim: int, options: tuple) -> Attenti
         sinks = _sinks(sinks, q)
     if type(dropout) is not float or dropout != 0:
         dropout = probability("dropout", dropout)
-    return Attention(
+    return Attention._make((  # quicker than passing this many arguments
         q, k, v, cu_q, cu_k, page_table, kv_lens, mask, bias, slopes, sinks, None, q_scale, k_scale, v_scale,
         scale, left, 0 if causal else right, softcap, dropout, deterministic, return_lse, out_dtype,
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 def flag(name: str, value: object) -> bool:

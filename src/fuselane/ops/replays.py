@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Seen = tuple["Replay", list[Tensor], tuple]  # a replay, its inputs and its results
 
-_PLAIN = {type(None), bool, int, float}  # far quicker to rule out than Tensor is
+_PLAIN = {bool, int, float}  # far quicker to rule out than Tensor is
 _MOST = 512
 
 known: dict[Hashable, Any] = {}
@@ -26,7 +26,7 @@ def identify(name: Hashable, *groups: Iterable) -> tuple[Hashable, list[Tensor]]
     key, tensors, firsts = [name], [], {}  # type: ignore[var-annotated]
     for group in groups:
         for x in group:
-            if (kind := type(x)) is Tensor or (kind not in _PLAIN and isinstance(x, Tensor)):
+            if x is not None and ((kind := type(x)) is Tensor or (kind not in _PLAIN and isinstance(x, Tensor))):
                 tensors.append(x)
                 address = x.data_ptr()
                 place = address % 16, firsts.setdefault(address, len(tensors))  # its alignment, and its first alias
