@@ -19,6 +19,7 @@ from fuselane.kernels.problems import Attention, Backward, Int4Weight, Norm, Pro
 from fuselane.kernels.resources import disassemble, resources
 from fuselane.kernels.toolchain import H100, TRITON, compiling_for
 from fuselane.ops import backends
+from tests.kernels.sass import loops, unset_descriptors
 
 
 def floats(*shape, dtype=torch.bfloat16):
@@ -27,13 +28,6 @@ def floats(*shape, dtype=torch.bfloat16):
 
 def ints(*shape):
     return torch.empty(shape, dtype=torch.int32)
-
-
-def loops(sass):
-    """The code from each backward branch's target to the branch."""
-    for branch in re.finditer(r"/\*(\w{4})\*/.* BRA 0x(\w+)", sass):
-        if (target := int(branch[2], 16)) < int(branch[1], 16):
-            yield sass[sass.index(f"/*{target:04x}*/") : branch.start()]
 
 
 def compile_all(function, *arguments, spilled_bytes=0, parks=False):
@@ -49,6 +43,7 @@ def compile_all(function, *arguments, spilled_bytes=0, parks=False):
             assert used.spilled_bytes <= spilled_bytes, kernel.name
         assert used.shared_bytes <= H100.shared_bytes, kernel.name
         assert not used.serialized, kernel.name
+        assert not unset_descriptors(sass), kernel.name
         # Barriers are allocated last. One that lies far from the others shares its memory with a tile.
         starts = re.findall(r"SYNCS\.EXCH.*?\[\w+(?:\+(0x\w+))?\]", sass)
         barriers = [int(start or "0", 16) for start in starts]
@@ -83,6 +78,12 @@ def test_attention(backend, layout, dim, dtype):
     kernels, problem = backends.load(backend, "attention"), attention(layout, dim, dtype)
     assert not kernels.refusals(problem)
     assert compile_all(kernels.forward, problem, parks=backend == "portable" and dim == 256).matrix_instructions
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(80, 80), (192, 128)])
+def test_hopper_heads_in_parts(dim, value_dim):
+    problem = attention("dense", dim, torch.float16)
+    compile_all(backends.load("hopper", "attention").forward, problem._replace(v=problem.v[..., :value_dim]))
 
 
 @pytest.mark.parametrize("dim", [64, 128])

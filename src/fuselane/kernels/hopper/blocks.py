@@ -64,7 +64,7 @@ def send_blocks(
     PAGE: gl.constexpr,
     ONCE: gl.constexpr = False,
 ) -> None:
-    """`blocks` is the first and their number, going up or down by STEP. ONCE says that no other tile reads these blocks."""
+    """`blocks` is the first and their number, going by STEP. ONCE says that no other tile reads them."""
     KEYS: gl.constexpr = streams[0].tiles[0].shape[1]
     key = blocks[0] * KEYS
     entries = _look_up(paging, tile, key, PAGE, KEYS)

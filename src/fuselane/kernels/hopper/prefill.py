@@ -119,7 +119,9 @@ def _send_job(shared: Shared, turn: gl.tensor, q: Rows, job: Job, CONSUMERS: gl.
     stage = reserve(shared.q.channel, turn)
     for i in gl.static_range(_NOTES):
         note = job.tile[i] if i < _NOTES - 3 else job[i - _NOTES]
-        shared.notes.index(stage * _NOTES + i).store(gl.full([1], note, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        shared.notes.index(stage * _NOTES + i).store(
+            gl.full([1], note, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
     for group in range(job.groups):
         queries = pick(shared.q.tiles, stage * CONSUMERS + group)
         load_rows(q, (_query_corner(q, job.tile, group),), send(shared.q.channel, stage, nbytes(queries)), queries)
@@ -166,7 +168,14 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    shared: Shared, out: Rows, lse: gl.tensor, extent: Extent, bounds: gl.tuple, options: Options, SHAPE: gl.constexpr, ME: gl.constexpr
+    shared: Shared,
+    out: Rows,
+    lse: gl.tensor,
+    extent: Extent,
+    bounds: gl.tuple,
+    options: Options,
+    SHAPE: gl.constexpr,
+    ME: gl.constexpr,
 ) -> None:
     turn, key_turn, group, streams = 0, 0, gl.to_tensor(ME), (shared.k, shared.v)
     stage, job = _receive_job(shared, turn)
@@ -237,4 +246,8 @@ def _forward(
     extent, bounds = Extent(sequences, q_rows, k_rows, packs, cached_keys), (left, right)
     sources, paging = (Rows(q, q_step), Rows(k, k_step), Rows(v, v_step)), (page_table, table_stride, pages)
     work = extent, plan, kv_lens, claims, tiles, groups, packs_a_head
-    divide_work((_consume, (shared, Rows(out, out_step), lse, extent, bounds, options, SHAPE)), (_produce, (shared, sources, work, paging, bounds, SHAPE)), N)
+    divide_work(
+        (_consume, (shared, Rows(out, out_step), lse, extent, bounds, options, SHAPE)),
+        (_produce, (shared, sources, work, paging, bounds, SHAPE)),
+        N,
+    )
