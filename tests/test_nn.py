@@ -60,6 +60,7 @@ def test_padding_is_never_seen(side, device):
         ({"recompute_mode": "yes"}, "recompute_mode is 'yes'"),
         ({"padding_side": "None"}, "padding_side is 'None'"),
         ({"is_causal": False}, "needs is_causal=True"),
+        ({"is_causal": "False"}, "is_causal is 'False'"),
         ({"attn_mask": torch.zeros(6, 6)}, "no attn_mask"),
         ({"valid_sequence_lengths": torch.tensor([6, 7, 1])}, r"valid_sequence_lengths\[1\] is 7"),
         ({"valid_sequence_lengths": torch.tensor([6])}, "batch = 3"),

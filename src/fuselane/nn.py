@@ -79,6 +79,7 @@ class ModuleFusedSDPA(torch.nn.Module):
             options.flag("recompute_mode", recompute_mode)
         # Gaudi's models pass "None" when there are no lengths.
         side = _choice("padding_side", padding_side, "left", "right", *["None"] * (valid_sequence_lengths is None))
+        is_causal = options.flag("is_causal", is_causal)
         if valid_sequence_lengths is not None and (attn_mask is not None or not is_causal):
             raise ArgumentError("valid_sequence_lengths needs is_causal=True and no attn_mask; or put them in the mask")
 

@@ -95,7 +95,9 @@ def test_each_heads_scales_apply_on_every_path(on_torch, layout, lengths, option
         exact, exact_lse = attend_in_fp8(*real, encoding, **options) if fp8_queries else attend(*real, **options)
         assert_lse(lse, exact_lse)
         # A weight within fp32's error of a tie may round the other way, which moves one head of one query.
-        assert ((out - exact).abs() > 1e-4).any(-1).sum() <= fp8_queries * 2
+        errors = (out - exact).abs().amax(-1)
+        assert (errors > 1e-4).sum() <= fp8_queries * 2
+        assert (errors < real[2].abs().max() / 8).all()  # by one step at most, and never to NaN
 
 
 def test_the_probabilities_are_rounded():

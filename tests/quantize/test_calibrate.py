@@ -151,6 +151,13 @@ def test_what_the_engine_refuses(tiny, monkeypatch, change, message):
         LLM(tiny.folder, **{"device": "cpu", "kv_cache": "fp8", "scales": tiny.scales} | change)
 
 
+@pytest.mark.parametrize("blocklist", [{"types": ["KVCache"]}, {"names": ["lm_head", "v_cache"]}], ids=["type", "name"])
+def test_a_cache_cannot_be_blocked_alone(tiny, tmp_path, blocklist):
+    (config := tmp_path / "config.json").write_text(json.dumps({"scale_method": "unit_scale", "blocklist": blocklist}))
+    with pytest.raises(FuselaneError, match=r"KVCache 'model\.layers\.0\.self_attn\.._cache' in blocklist"):
+        LLM(tiny.folder, device="cpu", attention="fp8", scales=config)
+
+
 def test_a_failed_calibration_writes_and_replaces_nothing(tiny, tmp_path):
     (empty := tmp_path / "empty.txt").touch()
     with pytest.raises(FuselaneError, match="has 0 tokens"):

@@ -64,17 +64,18 @@ def test_maxima_span_all_calls_and_leave_the_model_as_it_was(model, qkv):
     assert model.first.form is None
 
 
-@pytest.mark.parametrize("hidden_by", ["lengths", "booleans", "floats"])
+@pytest.mark.parametrize("hidden_by", ["lengths", "booleans", "floats", "-1e4"])
 def test_padding_is_not_measured(model, qkv, hidden_by):
     real = (torch.arange(12) >= torch.tensor([[0], [5]]))[:, None, None]
-    qkv[1][1, :, :5] = qkv[2][1, :, :5] = 1e4
+    qkv[1][1, :, :5] = qkv[2][1, :, :5] = 1e3
     options = {
         "lengths": {"is_causal": True, "valid_sequence_lengths": torch.tensor([12, 7])},
         "booleans": {"attn_mask": real},
         "floats": {"attn_mask": torch.where(real, 0, torch.finfo().min)},
+        "-1e4": {"attn_mask": torch.where(real, 0, -1e4).bfloat16()},
     }[hidden_by]
     maxima = calibrated(model, *qkv, **options).maxima["first"]
-    assert [maxima.k, maxima.v] == [x[x < 1e4].abs().max() for x in qkv[1:]]
+    assert [maxima.k, maxima.v] == [x[x < 1e3].abs().max() for x in qkv[1:]]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=["nvidia", "amd"])
@@ -122,6 +123,7 @@ def test_what_was_left_out_stays_out(model, qkv):
         ({"fp8_config": "E5M2"}, "for fp8_config"),
         ({"fake_quant": True, "hp_dtype": "bf16"}, "sets fake_quant, hp_dtype"),
         ({"allowlist": {"types": ["Linear"]}}, "Linear in allowlist"),
+        ({"allowlist": {"names": ["first", "q_proj"]}, "scale_method": "unit_scale"}, "'q_proj' in allowlist"),
         ({"allowlist": ["first"]}, "for allowlist"),
         ({"blocklist": {"names": ["("]}}, "no regular expression"),
         ({"blocklist": {}, "blacklist": {}}, "both blocklist and"),
@@ -171,8 +173,12 @@ def test_a_damaged_file_changes_nothing(model, qkv, tmp_path, damage, message):
 
 
 def test_scales_are_tied_to_the_weights(model, qkv):
+    model.weight.data[0, 0] = 1e-6  # float16 keeps fewer of its bits
     calibration = calibrated(model, *qkv)
-    assert convert(model.bfloat16(), calibration).first.form is not None
+    for dtype in torch.bfloat16, torch.float16:
+        assert convert(model.to(dtype), calibration).first.form is not None
+    with pytest.raises(FuselaneError, match="all its weights on the meta device"):
+        calibrated(Model().to("meta"), *qkv)
     with pytest.raises(FuselaneError, match=r"another model.*To calibrate"):
         convert(Model(), calibration)
     with pytest.raises(FuselaneError, match=r"needs scales.*To calibrate"):

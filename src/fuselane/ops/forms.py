@@ -15,6 +15,7 @@ from fuselane.ops.operators import run
 
 # No kernel reports a row's top score, but lse(scores * n) / n exceeds it by log(keys) / n at most.
 _SHARPNESS = 2.0**14
+_HIDING = -9984  # additive masks use -1e4, which bfloat16 rounds to this, or less
 
 
 class Maxima(NamedTuple):
@@ -88,7 +89,7 @@ def _magnitudes_in_sight(problem: Attention, x: Tensor) -> Tensor:
     if problem.mask is not None:
         rows = rows.where(problem.mask.any((1, 2)), 0)
     if problem.bias is not None:
-        rows = rows.where(problem.bias.amax((1, 2)) > torch.finfo(problem.bias.dtype).min, 0)
+        rows = rows.where(problem.bias.amax((1, 2)) > _HIDING, 0)
     return rows
 
 

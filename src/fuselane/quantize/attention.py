@@ -30,7 +30,7 @@ def measure(model: Module, *, config: File | None = None) -> Iterator[Calibratio
         config: A QUANT_CONFIG file in MEASURE mode. The default is that variable's, if it is set.
     """
     modules, settings = _modules(model), Settings.find(config)
-    with measuring(modules, partial(_swap, modules), fingerprint(model.named_parameters()), settings) as calibration:
+    with measuring(modules, partial(_swap, modules), _fingerprint(model), settings) as calibration:
         yield calibration
 
 
@@ -44,7 +44,7 @@ def convert(model: Module, scales: Calibration | File | None = None, *, dtype: t
     """
     modules = _modules(model)
     device = next((x.device for x in model.parameters() if not x.is_meta), torch.device("cpu"))
-    dtype, identify = fp8.encoding(dtype, device), lambda: fingerprint(model.named_parameters())
+    dtype, identify = fp8.encoding(dtype, device), partial(_fingerprint, model)
     _swap(modules, Scales.find(scales).forms(modules, identify, dtype, True, device))
     return model
 
@@ -141,6 +141,12 @@ def _modules(model: Module) -> dict[str, ModuleFusedSDPA]:
     if not (found := {name: module for name, module in model.named_modules() if isinstance(module, ModuleFusedSDPA)}):
         raise ArgumentError("model holds no fuselane.nn.ModuleFusedSDPA; make its attention layers call one each")
     return found
+
+
+def _fingerprint(model: Module) -> str:
+    if (weights := list(model.named_parameters())) and all(weight.is_meta for _, weight in weights):
+        raise ArgumentError("model has all its weights on the meta device, so scales cannot be tied to it; load some")
+    return fingerprint(weights)
 
 
 def _swap(modules: dict[str, ModuleFusedSDPA], forms: Sequence[Form | None]) -> list[Form | None]:

@@ -71,12 +71,12 @@ def checked(source: str, name: str, maxima: Maxima) -> Maxima:
 def fingerprint(weights: Iterable[tuple[str, Tensor]]) -> str:
     """From each weight's name and first row, which is quick and tells a fine-tuned model from its base.
 
-    Floats count as bfloat16, so a model is the same in that and in float32.
+    Floats keep only what both 16-bit dtypes hold, so a 16-bit checkpoint is the same in whatever dtype it is loaded.
     """
     digest = hashlib.sha256()
     for name, weight in sorted(weights, key=lambda item: item[0]):
         digest.update(name.encode())
         if not weight.is_meta:  # as offloaded ones are
             row = (weight[:1] if weight.ndim > 1 else weight).detach().cpu()
-            digest.update((row.bfloat16().float() if row.is_floating_point() else row.long()).numpy().tobytes())
+            digest.update((row.bfloat16().half() if row.is_floating_point() else row.long()).numpy().tobytes())
     return digest.hexdigest()

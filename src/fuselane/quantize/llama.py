@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
@@ -70,10 +71,16 @@ class Request:
                 f"the engine has no FP8 kernels for attention or its cache on {device}; "
                 "use device='cpu' (--device cpu), which rounds as they would, or leave FP8 out"
             )
-        if "KVCache" in (settings := self.scales.settings).blocklist.types:
-            raise UnsupportedError(f"{settings.source} has KVCache in blocklist, but a layer in FP8 is cached in FP8")
-        identify, dtype = partial(_fingerprint, checkpoint), fp8.encoding(None, device)
-        return self.scales.forms(_names(checkpoint), identify, dtype, self.products, device)
+        settings, identify, dtype = self.scales.settings, partial(_fingerprint, checkpoint), fp8.encoding(None, device)
+        forms = self.scales.forms(_names(checkpoint), identify, dtype, self.products, device)
+        for cache in "k_cache", "v_cache":
+            for name in compress(_names(checkpoint, cache), forms):
+                if settings.blocklist.has(name, "KVCache"):
+                    raise UnsupportedError(
+                        f"{settings.source} has the KVCache {name!r} in blocklist, but a layer in FP8 is cached in "
+                        "FP8; block its whole attention, or neither"
+                    )
+        return forms
 
 
 def calibrate(
@@ -139,9 +146,9 @@ def _try_scales(
     return CalibrationReport(len(forms) - forms.count(None), windows.numel(), None, before, after)
 
 
-def _names(checkpoint: Checkpoint) -> list[str]:
+def _names(checkpoint: Checkpoint, module: str = "fused_scaled_dot_product_attention") -> list[str]:
     """Those that the modules have in optimum-habana's LLaMA, so that its allow and block lists carry over."""
-    return [f"model.layers.{i}.self_attn.fused_scaled_dot_product_attention" for i in range(checkpoint.config.layers)]
+    return [f"model.layers.{i}.self_attn.{module}" for i in range(checkpoint.config.layers)]
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,8 +32,8 @@ class Selection(NamedTuple):
     types: tuple[str, ...] = ()
     names: tuple[re.Pattern[str], ...] = ()
 
-    def has(self, name: str) -> bool:
-        return MODULE in self.types or any(pattern.search(name) for pattern in self.names)
+    def has(self, name: str, kind: str = MODULE) -> bool:
+        return kind in self.types or any(pattern.search(name) for pattern in self.names)
 
 
 class Settings(NamedTuple):
@@ -73,7 +73,12 @@ class Settings(NamedTuple):
                 "then run with a QUANTIZE file that has the same dump_stats_path"
             )
 
-    def select(self, names: Iterable[str]) -> list[str]:
+    def select(self, names: Collection[str]) -> list[str]:
+        if idle := [each.pattern for each in self.allowlist.names if not any(map(each.search, names))]:
+            raise UnsupportedError(
+                f"{self.source} has {idle[0]!r:.80} in allowlist, but only attention goes to FP8, "
+                f"with names like {next(iter(names))!r}"
+            )
         allowed = [name for name in names if self.allowlist.has(name) or self.allowlist == Selection()]
         if not (chosen := [name for name in allowed if not self.blocklist.has(name)]):
             raise ArgumentError(f"the allowlist and blocklist of {self.source} leave no attention to quantize")
