@@ -20,6 +20,7 @@ from fuselane.flash_attn.checks import (
 )
 from fuselane.flash_attn.conventions import WindowSize
 from fuselane.kernels.problems import NewTokens
+from fuselane.ops import validation
 from fuselane.ops.attention import attention_paged
 from fuselane.ops.new_tokens import append
 
@@ -99,6 +100,10 @@ def flash_attn_with_kvcache(
         if checking:
             last = starts + (max(q.shape[1] - 1, 0) if advancing else 0)
             check_range("the position of q", last, rows - 1, f"the {rows} rows of rotary_cos")
+    cap = conventions.cap(softcap)
+    if k is not None and v is not None:  # what attention would refuse must not reach the cache first
+        options = causal, softmax_scale, window, None, None, cap, alibi_slopes, s_aux, 0.0, False, return_softmax_lse
+        validation.dense(q, k, v, (*options, (None,) * 4))
 
     lengths = starts if isinstance(starts, Tensor) else q.new_full((batch,), starts, dtype=torch.int32)
     padding = cache_leftpad if cache_leftpad is not None and k_cache.numel() else None
@@ -118,7 +123,7 @@ def flash_attn_with_kvcache(
         causal=causal,
         scale=softmax_scale,
         window=window,
-        softcap=conventions.cap(softcap),
+        softcap=cap,
         alibi_slopes=alibi_slopes,
         sinks=s_aux,
         deterministic=num_splits == 1,
