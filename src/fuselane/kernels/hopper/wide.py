@@ -115,7 +115,7 @@ def _step(
     release(k.channel, turn)
 
     row, column = gl.arange(0, 64, gl.SliceLayout(1, scored)), gl.arange(0, KEYS, gl.SliceLayout(0, scored))
-    query, first_key = sight.tile.block * (64 // SHAPE.pack) + row // SHAPE.pack, block * SHAPE.keys
+    query, first_key = (sight.tile.block * 64 + row) // SHAPE.pack, block * SHAPE.keys
     head = sight.tile.pack if SHAPE.pack == 1 else sight.tile.pack * SHAPE.pack + row[:, None] % SHAPE.pack
     pairs = Pairs(sight.tile, head, query[:, None], first_key + column[None, :])
     scores, _ = score(products, options, pairs, keys[0].dtype)
@@ -170,12 +170,13 @@ def attend(
     if end > start and unseen >= SHAPE.keys // 2:
         state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys // 2, SLIDES)
         turn, end = turn + 1, end - 1
-    for i in range(end - start):
-        state = _step(state, q, streams, turn + i, end - 1 - i, sight, options, SHAPE, SHAPE.keys, SLIDES)
+    while end > start:
+        state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys, SLIDES)
+        turn, end = turn + 1, end - 1
 
     total, head = gl.sum(state[2], 1), tile.pack * SHAPE.pack + gl.arange(0, 64, by_row) % SHAPE.pack
     lse = log_sum_exp(state[1], total, softmax_scale(options))
     factor, lse = conclude(normalizer(total)[:, None], lse, options, head, True)
     for i in gl.static_range(len(outputs)):
         outputs[i].store(_scaled(state[0][i], gl.max(factor, 1)).to(outputs[i].dtype))
-    return lse, turn + end - start
+    return lse, turn
