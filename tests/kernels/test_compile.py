@@ -80,6 +80,12 @@ def test_attention(backend, layout, dim, dtype):
     assert compile_all(kernels.forward, problem, parks=backend == "portable" and dim == 256).matrix_instructions
 
 
+@pytest.mark.parametrize(("dim", "value_dim"), [(80, 80), (192, 128)])
+def test_hopper_heads_in_parts(dim, value_dim):
+    problem = attention("dense", dim, torch.float16)
+    compile_all(backends.load("hopper", "attention").forward, problem._replace(v=problem.v[..., :value_dim]))
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hopper_backward(dim):
     """Its blocks take 208 of a thread's 240 registers. Some scalars may spill, but a block would be 128 bytes."""

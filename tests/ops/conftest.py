@@ -157,6 +157,11 @@ def on_gpu_kernels(request):
     return Target(*request.param)
 
 
+@pytest.fixture(params=[kernel for kernel in KERNELS if kernel.id == "hopper"])
+def on_hopper(request):
+    return Target(*request.param)
+
+
 @pytest.fixture
 def returned_memory():
     """For tests that take gigabytes of a GPU, which the other workers share."""

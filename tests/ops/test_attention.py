@@ -57,6 +57,34 @@ def test_geometries(on, layout, dtype, heads, dim, page_size):
     on.check(layout, sequences, page_size=page_size, causal=True)
 
 
+@pytest.fixture(params=[1, 2, 3, 4])
+def groups(request, monkeypatch):
+    """Hopper's tiles get this many groups of 64 rows, or as many as the head size allows. Small calls would get 1."""
+    monkeypatch.setattr("fuselane.kernels.hopper.prefill._duration", lambda *given: abs(given[2] - request.param))
+    monkeypatch.setattr("fuselane.ops.replays.known", {})
+    return request.param
+
+
+@pytest.mark.parametrize("layout", ["dense", "ragged", "paged"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_tiles_of_every_size(on_hopper, groups, layout, dim):
+    """Each processor gets several tiles, and the groups of a tile see different blocks of keys, or none."""
+    rng = random.Random(f"{groups} {layout} {dim}")
+    for window in (700, 700), (700, 0), (rng.randint(0, 200), rng.randint(0, 70)):
+        pairs = [(length(rng, 600), length(rng, 600)) for _ in range(24)]
+        pairs = [(rng.randint(300, 600), rng.randint(100, 600))] * 12 if layout == "dense" else pairs
+        on_hopper.check(layout, [on_hopper.qkv(*pair, heads=(12, 12), dim=dim) for pair in pairs], window=window)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(8, 8), (40, 40), (96, 96), (112, 112), (160, 160), (192, 192), (232, 232), (192, 128), (64, 200)],
+)
+def test_heads_that_are_no_power_of_two(on_hopper, dim, value_dim):
+    sequences = [on_hopper.qkv(333, 401, heads=(24, 8), dim=dim, value_dim=value_dim) for _ in range(6)]
+    on_hopper.check("dense", sequences, causal=True)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_more_tiles_than_a_gpu_runs_at_once(on, causal):
     if on.device.type == "cpu":

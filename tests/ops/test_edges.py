@@ -87,9 +87,19 @@ def test_a_late_high_score_outweighs_all_before_it(on):
 @pytest.mark.parametrize("offset", [-30, 0, 30])
 @pytest.mark.parametrize("rise", [-40, -9, -3, 3, 9, 40])
 def test_scores_that_rise_or_fall_along_the_keys(on, offset, rise):
+    """Hopper raises a row's peak only when a score passes it by a margin, and tests that on the bits of floats."""
     q, k, v = on.qkv(20, 400)
     q[..., 0], k[..., 0] = 8, offset + rise * torch.linspace(-1, 1, 400)[:, None]
     on.check("dense", [(q, k, v)])
+
+
+def test_later_tokens_change_no_bit_of_earlier_ones(on_gpu_kernels):
+    on = on_gpu_kernels
+    q, k, v = on.qkv(600, 600, batch=[1])
+    before = on.dense(q, k, v, causal=True)
+    q[:, 555:] *= 9
+    k[:, 555:] *= 9
+    assert torch.equal(on.dense(q, k, v, causal=True)[:, :555], before[:, :555])
 
 
 @pytest.mark.usefixtures("returned_memory")

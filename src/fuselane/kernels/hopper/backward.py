@@ -18,11 +18,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fuselane.kernels.hopper.channel import Stream, meet, open_one_way, receive, release, reserve, send
+from fuselane.kernels.hopper.channel import Stream, meet, open_channel, open_one_way, receive, release, reserve, send
+from fuselane.kernels.hopper.columns import SWIZZLED
 from fuselane.kernels.hopper.dialect import reinterpret
-from fuselane.kernels.hopper.flash import mma_layout, open_stream
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
 from fuselane.kernels.hopper.sums import finish_sums, start_sums
+from fuselane.kernels.hopper.wide import mma_layout
 from fuselane.kernels.parts.options import (
     Options,
     Pairs,
@@ -41,7 +42,6 @@ from fuselane.kernels.problems import Attention, Backward, Gradients
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
 
 _KEYS = gl.constexpr(128)
-_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _STAGES = gl.constexpr(2)  # a third fits, but is slower
 
 
@@ -112,7 +112,7 @@ def _produce(shared: Shared, sources: gl.tuple, statistics: gl.tuple, job: Job, 
     landed = send(shared.own.channel, 0, 2 * _KEYS * DIM * 2)
     for i in gl.static_range(4):
         first = _key_corner(sources[2 + i // 2], tile, i % 2)
-        load_rows(sources[2 + i // 2], (first,), landed, shared.own.tiles.index(i))
+        load_rows(sources[2 + i // 2], (first,), landed, (shared.own.tiles.index(i),))
     block, member = job.end - 1, 0
     for turn in range(job.turns):
         query = block * QUERIES + gl.arange(0, QUERIES, gl.BlockedLayout([1], [32], [1], [0]))
@@ -124,7 +124,7 @@ def _produce(shared: Shared, sources: gl.tuple, statistics: gl.tuple, job: Job, 
         landed = send(shared.seen.channel, stage, 2 * QUERIES * DIM * 2)
         for i in gl.static_range(2):
             top = _query_corner(sources[i], tile, block * QUERIES, tile.pack * job.group + member)
-            load_rows(sources[i], (top,), landed, shared.seen.tiles.index(2 * stage + i))
+            load_rows(sources[i], (top,), landed, (shared.seen.tiles.index(2 * stage + i),))
         block, member = _advance(job, block, member)
 
 
@@ -134,7 +134,7 @@ def _square(tiles: gl.shared_memory_descriptor, index: gl.tensor, ME: gl.constex
     if tiles.shape[2] == 64:
         return tiles.index(index)
     else:
-        return reinterpret(tiles.index(index), tiles.dtype, [2, 64, 64], _TILE).index(ME)
+        return reinterpret(tiles.index(index), tiles.dtype, [2, 64, 64], SWIZZLED).index(ME)
 
 
 @gluon.jit
@@ -192,7 +192,7 @@ def _consume(shared: Shared, results: gl.tuple, job: Job, options: Options, ME: 
         shared.d_q.index(ME).store(d_q)
         fence_async_shared()
         square = _query_corner(results[0], tile, block * QUERIES + ME * (QUERIES - 64), head)
-        store_rows(results[0], square, shared.d_q.index(ME), True, ME * (128 - QUERIES))
+        store_rows(results[0], square, (shared.d_q.index(ME),), True, ME * (128 - QUERIES))
         d_k, d_products = warpgroup_mma_wait(0, (next_d_k, d_products))
         release(shared.seen.channel, turn)
         block, member = _advance(job, block, member)
@@ -203,8 +203,8 @@ def _consume(shared: Shared, results: gl.tuple, job: Job, options: Options, ME: 
     receive(shared.d_scores.channel, job.turns)  # the other warpgroup reads these keys too
     k.store((d_k * options.scale).to(k.dtype))
     fence_async_shared()
-    store_rows(results[1], _key_corner(results[1], tile, ME), k)
-    store_rows(results[2], _key_corner(results[2], tile, ME), v)
+    store_rows(results[1], _key_corner(results[1], tile, ME), (k,))
+    store_rows(results[2], _key_corner(results[2], tile, ME), (v,))
     tma.store_wait(0)
 
 
@@ -244,10 +244,10 @@ def _backward(
     options = given
     QUERIES: gl.constexpr = q.block_type.shape[2]
     shared = Shared(
-        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, DIM], _TILE), open_one_way(1, 1)),
-        open_stream(q.dtype, [_STAGES * 2, QUERIES, DIM], _STAGES, 2),
+        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, DIM], SWIZZLED), open_one_way(1, 1)),
+        Stream(gl.allocate_shared_memory(q.dtype, [_STAGES * 2, QUERIES, DIM], SWIZZLED), open_channel(_STAGES, 2)),
         gl.allocate_shared_memory(gl.float32, [_STAGES * 2, QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, QUERIES], _TILE), open_one_way(2, 2)),
+        Stream(gl.allocate_shared_memory(q.dtype, [4, 64, QUERIES], SWIZZLED), open_one_way(2, 2)),
         gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.NVMMASharedLayout(128, 32)),
     )
     admit_next_kernel()

@@ -37,8 +37,8 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    channel = Channel(_barriers(STAGES, 1), _barriers(STAGES, READERS))
+def open_channel(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Channel:
+    channel = Channel(_barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
     fence_async_shared()
     return channel
 
@@ -70,6 +70,12 @@ def send(channel: Channel, stage: gl.tensor, BYTES: gl.constexpr) -> gl.shared_m
     """The stage is full once BYTES have been copied under the barrier that this returns."""
     mbarrier.expect(channel.full.index(stage), BYTES)
     return channel.full.index(stage)
+
+
+@gluon.jit
+def send_nothing(channel: Channel, stage: gl.tensor, when: gl.tensor) -> None:
+    """Stand in for a writer that the stage does not need this time."""
+    mbarrier.arrive(channel.full.index(stage), pred=when)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fuselane.kernels.hopper.flash import open_stream, send_blocks
+from fuselane.kernels.hopper.blocks import open_stream, send_blocks
 from fuselane.kernels.hopper.narrow import KEYS, WARPS, absorb_warps, attend_by_warp, parts_layout
 from fuselane.kernels.hopper.rows import Rows, describe_rows
 from fuselane.kernels.parts.options import Options, conclude, options_of, softmax_scale
@@ -221,8 +221,7 @@ def _decode(
     q = Strided(q.base, q.batch, q.row, q.head, q.column, SHAPE.dim * 2)  # a constant width leaves less to do
     admit_next_kernel()
     DIM: gl.constexpr = SHAPE.padded_dim
-    keys = open_stream(k.dtype, [STAGES, KEYS, DIM], STAGES, 1)
-    streams = keys, open_stream(k.dtype, [STAGES, KEYS, DIM], STAGES, 1)
+    streams = open_stream(k.dtype, STAGES, KEYS, DIM, 1), open_stream(k.dtype, STAGES, KEYS, DIM, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
     NEW: gl.constexpr = 0 if new[0] is None else 1

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from triton._C.libtriton import ir
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -30,6 +31,35 @@ else:
 
 
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON >= (3, 9) else "_reinterpret")
+
+
+# By the number of consumers: a thread's registers at launch, then a consumer's and the producer's.
+REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32), 4: (96, 112, 32)}
+
+
+@builtin
+def divide_work(consumer: Any, producer: Any, count: Any, _semantic: Any = None, _generator: Any = None) -> None:
+    """Run `count` consumer warpgroups, each with its number as a last argument, beside one producer warp."""
+    (consume, arguments), (_, *registers), others = consumer, REGISTERS[count.value], count.value - 1
+    partitions = [(consume, (*arguments, gl.constexpr(i))) for i in range(count.value)] + [producer]
+    _semantic.warp_specialize(partitions, [4] * others + [1], registers[:1] * others + registers[1:], _generator)
+
+
+@builtin
+def relabel(x: Any, layout: Any, _semantic: Any = None) -> Any:
+    """`x` under another name for its layout. It does not compile if any element would have to move."""
+    return gl.convert_layout(x, layout, assert_trivial=True, _semantic=_semantic)
+
+
+@gluon.jit
+def any_in_warp(x: gl.tensor) -> gl.tensor:
+    """For two elements a thread. Warps may disagree, so a branch on this must hold no barrier.
+
+    Gluon makes a scalar from a tensor only across all warps. Here one statement leaves a predicate to the next.
+    """
+    OPEN: gl.constexpr = "{ .reg .pred any; setp.ne.b32 any, $2, 0; setp.ne.or.b32 any, $3, 0, any;"
+    gl.inline_asm_elementwise(OPEN, "=r,=r,r,r", [x.to(gl.int32)], gl.int32, False, 2)
+    return gl.inline_asm_elementwise("vote.sync.any.pred $0, any, -1; }", "=b", [], gl.int1, False, 1)
 
 
 @cache

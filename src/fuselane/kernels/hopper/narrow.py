@@ -59,13 +59,13 @@ def attend_by_warp(
     for block in range(segment.first_block, end):
         first_key = block * KEYS + (row // ROWS * 16)[:, None]
         pairs = Pairs(tile, head, query[:, None], first_key + column[None, :])
-        products = mma_v2(_deal(k.tiles.index(receive(k.channel, turn)), mma, 1, 2), columns, no_products)
+        products = mma_v2(_deal(k.tiles[0].index(receive(k.channel, turn)), mma, 1, 2), columns, no_products)
         scores, _ = score(products.permute([0, 2, 1]).reshape([WARPS * ROWS, 16]), options, pairs, columns.dtype)
         scores = hide(scores, window, query, first_key, column, left is not None)
         weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(options))
         p = drop(weights, options, pairs).to(columns.dtype).reshape([WARPS, ROWS, 16]).permute([0, 2, 1])
         sums *= gl.convert_layout(decay.reshape([WARPS, ROWS]), gl.SliceLayout(1, mma), assert_trivial=True)[:, None, :]
-        values = _deal(v.tiles.index(receive(v.channel, turn)), mma, 2, 1)
+        values = _deal(v.tiles[0].index(receive(v.channel, turn)), mma, 2, 1)
         sums = mma_v2(values, gl.convert_layout(p, right), sums)
         release_after_loads(v.channel, turn)
         release(k.channel, turn, block < end - 1)
@@ -85,7 +85,7 @@ def absorb_warps(state: gl.tuple, warps: gl.tuple, k: Stream, turn: gl.tensor) -
     parts: gl.constexpr = parts_layout(DIM)
     unconflicted: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
     if ROWS <= 8:
-        stage = k.tiles.index(turn % k.tiles.shape[0])
+        stage = k.tiles[0].index(turn % k.tiles[0].shape[0])
         meeting = reinterpret(stage, gl.float32, [8 // ROWS, WARPS * ROWS, DIM], unconflicted).index(0)
     else:
         meeting = gl.allocate_shared_memory(gl.float32, [WARPS * ROWS, DIM], unconflicted)

@@ -1,9 +1,10 @@
 """Attention forward on Hopper for many queries a sequence: dense, ragged or paged.
 
-A program stays on its processor. Its producer warp claims tiles and copies their queries, keys and values, while
-two warpgroups of 64 rows each compute. Keys are taken from last to first.
+A program stays on its processor. Its producer warp claims tiles and copies their queries, keys and values. A tile is
+several groups of 64 rows, and each goes to a consumer warpgroup. Keys are taken from last to first.
 """
 
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -13,50 +14,77 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from fuselane.kernels.counters import counters
-from fuselane.kernels.hopper.channel import Stream, receive, release, reserve, send
-from fuselane.kernels.hopper.flash import attend, open_stream, send_blocks
+from fuselane.kernels.hopper.blocks import open_stream, send_blocks
+from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, send_nothing
+from fuselane.kernels.hopper.columns import allocate, nbytes, pick
+from fuselane.kernels.hopper.dialect import REGISTERS, divide_work
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
+from fuselane.kernels.hopper.wide import Shape, attend, skip
 from fuselane.kernels.parts.arrival import is_last
 from fuselane.kernels.parts.options import Options, options_of
-from fuselane.kernels.parts.tensors import locate, padded
+from fuselane.kernels.parts.tensors import locate
 from fuselane.kernels.parts.tiles import Extent, Tile, cut, find_tile, query_span
 from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
-_FIELDS = gl.constexpr(len(Tile._fields))
-_ROWS = gl.constexpr(128)  # 64 for each of two consumers
-# By padded head size: keys in a block, stages of queries, and stages of keys. Each nearly fills shared memory.
-_SETTINGS = {64: (128, 4, 4), 128: (128, 3, 2), 256: (64, 1, 2)}
+# By the largest head size that each serves, the end of a Shape. Each nearly fills shared memory and the registers.
+_SETTINGS = {
+    64: (4, 64, True, 3, 8, 8),
+    128: (3, 64, True, 2, 4, 4),
+    192: (2, 64, True, 2, 3, 2),
+    256: (2, 64, False, 1, 3, 2),
+}
+_BRIEF = gl.constexpr(256)  # keys. A tile with no more is over before a claim could return.
+_NOTES = gl.constexpr(len(Tile._fields) + 3)
 
 
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
-    q, k, table, group = problem.q, problem.k, problem.page_table, problem.group
-    padded_dim = padded(problem.widest, 64)
-    keys, query_stages, key_stages = _SETTINGS[padded_dim]
+    q, k, v, table, group = problem.q, problem.k, problem.v, problem.page_table, problem.group
     pack = min(group & -group, 16)  # boxes are powers of two
-    box_keys = min(problem.page or keys, keys)
-    tiles, plan, extent = cut(problem, _ROWS.value, pack)
+    settings = next(settings for dim, settings in _SETTINGS.items() if problem.widest <= dim)
+    shape = Shape(q.shape[3] + -q.shape[3] % 16, v.shape[3] + -v.shape[3] % 16, pack, problem.page, *settings)
+    box_keys, processors = min(problem.page or shape.keys, shape.keys), gpu_of(q.device).processors
+    groups = min(range(1, shape.consumers + 1), key=lambda groups: _duration(problem, pack, groups, processors))
+    tiles, plan, extent = cut(problem, 64 * groups, pack)
     out, lse = problem.new_results()
     launch(
         _forward,
-        min(tiles, gpu_of(q.device).processors),
+        min(tiles, processors),
         q.device,
         *(*describe_rows(q, 64 // pack, pack), *describe_rows(out, 64 // pack, pack)),
-        *(*describe_rows(k, box_keys, 1), *describe_rows(problem.v, box_keys, 1)),
-        *(lse, plan, table, problem.kv_lens, counters(2, q.device), tiles),
+        *(*describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
+        *(lse, plan, table, problem.kv_lens, counters(2, q.device), tiles, groups),
         *extent,
         *(k.shape[0], 0 if table is None else table.stride(0), group // pack),
         *(problem.left, reach(problem.right), options_of(problem)),
-        *(padded_dim, problem.page, keys, query_stages, key_stages),
+        shape,
         num_warps=4,
-        maxnreg=168,
+        maxnreg=REGISTERS[shape.consumers][0],
     )
     return out, lse
 
 
+def _duration(problem: Attention, pack: int, groups: int, processors: int) -> float:
+    """Roughly, with tiles of so many groups. Larger tiles are more efficient, but may leave processors idle."""
+    batch, queries, heads, _ = problem.q.shape
+    waves = batch * heads // pack * ceil(queries * pack / (64 * groups)) / processors
+    # Causal or ragged tiles are half as long as the longest, on average, and fill the last wave between them.
+    uneven = problem.right is not None or problem.cu_seqlens_q is not None
+    return (groups + 0.8) * (max(waves / 2, 1) if uneven else ceil(waves))
+
+
+class Job(NamedTuple):
+    """A tile whose `block` counts groups, and how many it has. Its keys are `blocks` blocks, down from `end`."""
+
+    tile: Tile
+    groups: gl.tensor  # 0 tells the consumers to stop
+    end: gl.tensor
+    blocks: gl.tensor
+
+
 class Shared(NamedTuple):
-    """A stage of `q` has a tile for each consumer, which ends by holding its output, and a note of which Tile it is."""
+    """A stage of `q` has a tile for each group, which ends by holding its output, and notes of the Job."""
 
     q: Stream
     notes: gl.shared_memory_descriptor
@@ -65,97 +93,116 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _blocks(tile: Tile, bounds: gl.tuple, PACK: gl.constexpr, KEYS: gl.constexpr) -> tuple:
-    """The tile's window, and its blocks of keys as `attend` takes them. With none to see it takes one, masked."""
+def _group(tile: Tile, block: gl.tensor) -> Tile:
+    return Tile(tile.sequence, tile.q_start, tile.queries, tile.k_start, tile.keys, tile.pack, block)
+
+
+@gluon.jit
+def _job(tile: Tile, real: gl.tensor, groups: gl.tensor, bounds: gl.tuple, SHAPE: gl.constexpr) -> Job:
+    """Tiles end where their sequence does. The one that lacks groups is then the first, which sees the fewest keys."""
+    last = tile.block * groups + (gl.cdiv(tile.queries * SHAPE.pack, 64) - 1) % groups
+    first, real = gl.maximum(last + 1 - groups, 0), real & (tile.queries > 0)
+    queries = query_span(_group(tile, first), 64, SHAPE.pack)[0], query_span(_group(tile, last), 64, SHAPE.pack)[1]
     window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
-    first_query, last_query = query_span(tile, _ROWS, PACK)
-    start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, KEYS)
-    return window, (gl.maximum(end - 1, 0), gl.maximum(end - start, 1), clear_start, clear_end)
+    start, _, _, end = key_blocks(window, queries[0], queries[1], SHAPE.keys)
+    return Job(_group(tile, first), gl.where(real, last + 1 - first, 0), end, gl.where(real, end - start, 0))
 
 
 @gluon.jit
-def _query_corner(x: Rows, tile: Tile, first_row: gl.tensor) -> tuple:
-    PACK: gl.constexpr = x.boxes.block_type.shape[3]
-    return corner(x, tile.sequence, tile.q_start, tile.queries, first_row // PACK, tile.pack * PACK)
+def _query_corner(x: Rows, tile: Tile, group: gl.tensor) -> tuple:
+    BOX: gl.constexpr = x.boxes.block_type.shape
+    return corner(x, tile.sequence, tile.q_start, tile.queries, (tile.block + group) * BOX[2], tile.pack * BOX[3])
 
 
 @gluon.jit
-def _send_queries(shared: Shared, turn: gl.tensor, q: Rows, tile: Tile) -> None:
+def _send_job(shared: Shared, turn: gl.tensor, q: Rows, job: Job, CONSUMERS: gl.constexpr) -> None:
     stage = reserve(shared.q.channel, turn)
-    for field in gl.static_range(_FIELDS):
-        note = gl.full([1], tile[field], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        shared.notes.index(stage * _FIELDS + field).store(note)
-    landed = send(shared.q.channel, stage, _ROWS * shared.q.tiles.shape[2] * 2)
-    for consumer in gl.static_range(2):
-        at = _query_corner(q, tile, (tile.block * 2 + consumer) * 64)
-        load_rows(q, (at,), landed, shared.q.tiles.index(stage * 2 + consumer))
+    for i in gl.static_range(_NOTES):
+        note = job.tile[i] if i < _NOTES - 3 else job[i - _NOTES]
+        shared.notes.index(stage * _NOTES + i).store(
+            gl.full([1], note, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
+    for group in range(job.groups):
+        queries = pick(shared.q.tiles, stage * CONSUMERS + group)
+        load_rows(q, (_query_corner(q, job.tile, group),), send(shared.q.channel, stage, nbytes(queries)), queries)
+    for group in gl.static_range(CONSUMERS):
+        send_nothing(shared.q.channel, stage, group >= job.groups)
+
+
+@gluon.jit
+def _receive_job(shared: Shared, turn: gl.tensor) -> tuple:
+    stage = receive(shared.q.channel, turn)
+    f: gl.tuple = ()
+    for i in gl.static_range(_NOTES):
+        f += (gl.sum(shared.notes.index(stage * _NOTES + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
+    return stage, Job(Tile(f[0], f[1], f[2], f[3], f[4], f[5], f[6]), f[7], f[8], f[9])
+
+
+@gluon.jit
+def _claim(claims: gl.tensor, when: gl.tensor) -> gl.tensor:
+    """The first lane gets the number. A scalar would have to be shared out, and so waited for, at once."""
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    return gl.where(lane == 0, gl.atomic_add(claims + lane, lane * 0 + 1, (lane == 0) & when, sem="relaxed"), 0)
 
 
 @gluon.jit
 def _produce(
-    shared: Shared, sources: gl.tuple, work: gl.tuple, paging: gl.tuple, bounds: gl.tuple, PAGE: gl.constexpr
+    shared: Shared, sources: gl.tuple, work: gl.tuple, paging: gl.tuple, bounds: gl.tuple, SHAPE: gl.constexpr
 ) -> None:
     q, k, v = sources
-    extent, plan, kv_lens, claims, tiles, packs_a_head = work
-    PACK: gl.constexpr = q.boxes.block_type.shape[3]
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    tile = find_tile(gl.program_id(0), extent, plan, kv_lens, _ROWS, PACK)
-    turn, key_turn = 0, 0
-    while tile.queries > 0:
-        _send_queries(shared, turn, q, tile)
-        _, blocks = _blocks(tile, bounds, PACK, KEYS)
-        send_blocks((shared.k, shared.v), key_turn, (k, v), paging, tile, tile.pack // packs_a_head, blocks, -1, PAGE)
-        turn, key_turn = turn + 1, key_turn + blocks[1]
-        index = gl.num_programs(0) + gl.atomic_add(claims, 1, sem="relaxed")
-        tile = find_tile(gl.minimum(index, tiles - 1), extent, plan, kv_lens, _ROWS, PACK)
-        tile = Tile(tile[0], tile[1], gl.where(index < tiles, tile.queries, 0), tile[3], tile[4], tile[5], tile[6])
-    _send_queries(shared, turn, q, tile)  # of no rows, which tells the consumers to stop
+    extent, plan, kv_lens, claims, tiles, groups, packs_a_head = work
+    index, turn, key_turn, going = gl.program_id(0), 0, 0, True
+    while going:
+        tile = find_tile(gl.minimum(index, tiles - 1), extent, plan, kv_lens, 64 * groups, SHAPE.pack)
+        job = _job(tile, index < tiles, groups, bounds, SHAPE)
+        going, brief = job.groups > 0, job.blocks <= _BRIEF // SHAPE.keys
+        claimed = _claim(claims, going & brief)
+        _send_job(shared, turn, q, job, SHAPE.consumers)
+        blocks, head = (job.end - 1, job.blocks), tile.pack // packs_a_head
+        send_blocks((shared.k, shared.v), key_turn, (k, v), paging, tile, head, blocks, -1, SHAPE.page)
+        if not brief:  # a late claim goes to whichever program is really free
+            claimed = _claim(claims, True)
+        index, turn, key_turn = gl.num_programs(0) + gl.sum(claimed, 0), turn + 1, key_turn + job.blocks
     gl.store(claims, 0, is_last(claims + 1, gl.num_programs(0)))
 
 
 @gluon.jit
-def _receive_tile(shared: Shared, turn: gl.tensor) -> tuple:
-    stage = receive(shared.q.channel, turn)
-    f: gl.tuple = ()
-    for field in gl.static_range(_FIELDS):
-        f += (gl.sum(shared.notes.index(stage * _FIELDS + field).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
-    return stage, Tile(f[0], f[1], f[2], f[3], f[4], f[5], f[6])
-
-
-@gluon.jit
 def _consume(
-    shared: Shared, out: Rows, lse: gl.tensor, extent: Extent, bounds: gl.tuple, options: Options, ME: gl.constexpr
+    shared: Shared,
+    out: Rows,
+    lse: gl.tensor,
+    extent: Extent,
+    bounds: gl.tuple,
+    options: Options,
+    SHAPE: gl.constexpr,
+    ME: gl.constexpr,
 ) -> None:
-    QUERY_STAGES: gl.constexpr = shared.q.channel.full.shape[0]
-    PACK: gl.constexpr = out.boxes.block_type.shape[3]
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    WIDE: gl.constexpr = shared.k.tiles.shape[2] > 128
-    turn, key_turn = 0, 0
-    stage, tile = _receive_tile(shared, turn)
-    while tl.condition(tile.queries > 0, disable_licm=WIDE):  # or hoisted addresses would spill
-        q, first_row = shared.q.tiles.index(stage * 2 + ME), (tile.block * 2 + ME) * 64
-        window, blocks = _blocks(tile, bounds, PACK, KEYS)
-        sight, storing = (tile, window, first_row), (shared.q.channel, turn) if QUERY_STAGES > 1 else None
-        result = attend(q, (shared.k, shared.v), key_turn, sight, options, blocks, PACK, bounds[0] is not None, storing)
-        q.store(result[0].to(q.dtype))
-        fence_async_shared()
-        store_rows(out, _query_corner(out, tile, first_row), q)
-        if lse is not None:
-            row = first_row + gl.arange(0, 64, result[1].type.layout)
-            _, at, real = locate(extent, tile, gl.where(out.batch_rows > 0, tile.sequence, 0), row, PACK)
-            gl.store(lse + at, result[1], real)
-        if QUERY_STAGES == 1:
-            tma.store_wait(0)
-            release(shared.q.channel, turn)
-        turn, key_turn = turn + 1, key_turn + blocks[1]
-        stage, tile = _receive_tile(shared, turn)
-    tma.store_wait(0)
+    turn, key_turn, group, streams = 0, 0, gl.to_tensor(ME), (shared.k, shared.v)
+    stage, job = _receive_job(shared, turn)
+    while tl.condition(job.groups > 0, disable_licm=True):  # or hoisted addresses would spill
+        taken = key_turn
+        if group < job.groups:
+            tile, slot = _group(job.tile, job.tile.block + group), stage * SHAPE.consumers + group
+            level, taken = attend((shared.q.tiles, slot), streams, (key_turn, job.end), tile, bounds, options, SHAPE)
+            fence_async_shared()
+            store_rows(out, _query_corner(out, tile, 0), pick(shared.q.tiles, slot))
+            if lse is not None:
+                row = tile.block * 64 + gl.arange(0, 64, level.type.layout)
+                place = locate(extent, tile, gl.where(out.batch_rows > 0, tile.sequence, 0), row, SHAPE.pack)
+                gl.store(lse + place[1], level, place[2])
+        skip(streams, taken, key_turn + job.blocks)
+        tma.store_wait(0)
+        release(shared.q.channel, turn)
+        # Those who had no group are first in line for the next tile's, so small tiles run side by side.
+        group += gl.where(group < job.groups, SHAPE.consumers, 0) - job.groups
+        turn, key_turn = turn + 1, key_turn + job.blocks
+        stage, job = _receive_job(shared, turn)
 
 
-_SIZES = ["q_step", "out_step", "k_step", "v_step", "tiles", "pages", "table_stride", "packs_a_head", "left", "right"]
+_SIZES = ["q_step", "out_step", "k_step", "v_step", "tiles", "groups", "pages", "table_stride", "packs_a_head"]
 
 
-@gluon.jit(do_not_specialize=[*Extent._fields, *_SIZES])
+@gluon.jit(do_not_specialize=[*Extent._fields, *_SIZES, "left", "right"])
 def _forward(
     q: gl.tensor,
     q_step: gl.tensor,
@@ -171,6 +218,7 @@ def _forward(
     kv_lens: gl.tensor,
     claims: gl.tensor,
     tiles: gl.tensor,
+    groups: gl.tensor,
     sequences: gl.tensor,
     q_rows: gl.tensor,
     k_rows: gl.tensor,
@@ -182,30 +230,24 @@ def _forward(
     left: gl.tensor,
     right: gl.tensor,
     given: Options,
-    DIM: gl.constexpr,
-    PAGE: gl.constexpr,
-    KEYS: gl.constexpr,
-    QUERY_STAGES: gl.constexpr,
-    KEY_STAGES: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> None:
     options = given
+    N: gl.constexpr = SHAPE.consumers
+    STAGES: gl.constexpr = SHAPE.query_stages
     shared = Shared(
-        open_stream(q.dtype, [QUERY_STAGES * 2, 64, DIM], QUERY_STAGES, 2),
-        gl.allocate_shared_memory(gl.int32, [QUERY_STAGES * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, 2),
-        open_stream(q.dtype, [KEY_STAGES, KEYS, DIM], KEY_STAGES, 2),
+        Stream(allocate(q.dtype, STAGES * N, 64, max(SHAPE.dim, SHAPE.value_dim)), open_channel(STAGES, N, N)),
+        gl.allocate_shared_memory(gl.int32, [STAGES * _NOTES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        open_stream(q.dtype, SHAPE.key_stages, SHAPE.keys, SHAPE.dim, N),
+        open_stream(q.dtype, SHAPE.value_stages, SHAPE.keys, SHAPE.value_dim, N),
     )
     admit_next_kernel()
     await_inputs()
-    extent = Extent(sequences, q_rows, k_rows, packs, cached_keys)
-    sources, results = (Rows(q, q_step), Rows(k, k_step), Rows(v, v_step)), Rows(out, out_step)
-    work = extent, plan, kv_lens, claims, tiles, packs_a_head
-    gl.warp_specialize(
-        [
-            (_consume, (shared, results, lse, extent, (left, right), options, 0)),
-            (_consume, (shared, results, lse, extent, (left, right), options, 1)),
-            (_produce, (shared, sources, work, (page_table, table_stride, pages), (left, right), PAGE)),
-        ],
-        [4, 1],
-        [232, 40],
+    extent, bounds = Extent(sequences, q_rows, k_rows, packs, cached_keys), (left, right)
+    sources, paging = (Rows(q, q_step), Rows(k, k_step), Rows(v, v_step)), (page_table, table_stride, pages)
+    work = extent, plan, kv_lens, claims, tiles, groups, packs_a_head
+    divide_work(
+        (_consume, (shared, Rows(out, out_step), lse, extent, bounds, options, SHAPE)),
+        (_produce, (shared, sources, work, paging, bounds, SHAPE)),
+        N,
     )

@@ -56,31 +56,25 @@ def load_rows(
     x: Rows,
     corners: gl.tuple,
     landed: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
+    tile: gl.tuple,
     ONCE: gl.constexpr = False,
 ) -> None:
-    """Fill `tile` from the top down, with a box's worth of rows from each corner."""
+    """Fill the parts of `tile` from the top down, with a box's worth of rows from each corner."""
     COLUMNS: gl.constexpr = x.boxes.block_type.shape[4]
-    boxes = _as_boxes(tile, x)
-    for part in gl.static_range(len(corners)):
-        for i in gl.static_range(tile.shape[1] // COLUMNS):
-            load_box(
-                x.boxes,
-                corners[part] + (gl.to_tensor(i * COLUMNS),),
-                landed,
-                boxes.index(i * len(corners) + part),
-                ONCE,
-            )
+    for part in gl.static_range(len(tile)):
+        for down in gl.static_range(len(corners)):
+            for i in gl.static_range(tile[part].shape[1] // COLUMNS):
+                at = corners[down] + (gl.to_tensor(part * tile[0].shape[1] + i * COLUMNS),)
+                load_box(x.boxes, at, landed, _as_boxes(tile[part], x).index(i * len(corners) + down), ONCE)
 
 
 @gluon.jit
-def store_rows(
-    x: Rows, at: gl.tuple, tile: gl.shared_memory_descriptor, ADD: gl.constexpr = False, first_column: gl.tensor = 0
-) -> None:
+def store_rows(x: Rows, at: gl.tuple, tile: gl.tuple, ADD: gl.constexpr = False, first_column: gl.tensor = 0) -> None:
     COLUMNS: gl.constexpr = x.boxes.block_type.shape[4]
-    boxes = _as_boxes(tile, x)
-    for i in gl.static_range(tile.shape[1] // COLUMNS):
-        if ADD:
-            async_add(x.boxes, at + (first_column + i * COLUMNS,), boxes.index(i))
-        else:
-            async_store(x.boxes, at + (first_column + i * COLUMNS,), boxes.index(i))
+    for part in gl.static_range(len(tile)):
+        for i in gl.static_range(tile[part].shape[1] // COLUMNS):
+            column, box = first_column + part * tile[0].shape[1] + i * COLUMNS, _as_boxes(tile[part], x).index(i)
+            if ADD:
+                async_add(x.boxes, at + (column,), box)
+            else:
+                async_store(x.boxes, at + (column,), box)

@@ -15,14 +15,19 @@ NO_PEAK = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
+def weigh(scores: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    if scale is None:
+        return tl.exp2((scores - peak[:, None]) * LOG2_E)
+    else:
+        return tl.exp2(scores * scale - peak[:, None])
+
+
+@triton.jit
 def absorb(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, scale: tl.tensor) -> tuple:
     """Returns the block's weights, the factor by which earlier weights decay, and the new peak and total."""
-    if scale is None:
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2((scores - new_peak[:, None]) * LOG2_E), tl.exp2((peak - new_peak) * LOG2_E)
-    else:
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+    new_peak = tl.maximum(peak, tl.max(scores, 1) if scale is None else tl.max(scores, 1) * scale)
+    weights = weigh(scores, new_peak, scale)
+    decay = tl.exp2((peak - new_peak) * LOG2_E if scale is None else peak - new_peak)
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 

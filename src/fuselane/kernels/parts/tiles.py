@@ -81,7 +81,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
-@triton.jit(do_not_specialize=["blocks", "sequences", "q_rows", "k_rows"])
+@triton.jit(do_not_specialize=["blocks", "sequences", "q_rows", "k_rows", "rows"])
 def _plan(
     plan: tl.tensor,
     cu_seqlens_q: tl.tensor,
@@ -91,7 +91,7 @@ def _plan(
     sequences: tl.tensor,
     q_rows: tl.tensor,
     k_rows: tl.tensor,
-    ROWS: tl.constexpr,
+    rows: tl.tensor,
     PACK: tl.constexpr,
     BLOCKS: tl.constexpr,
     SEQUENCES: tl.constexpr,
@@ -117,7 +117,7 @@ def _plan(
             k_end = tl.load(cu_seqlens_k + i + 1, real, 0)
         else:
             k_start, k_end = tl.zeros_like(i), tl.load(kv_lens + i, real, 0)
-        count = tl.cdiv((q_end - q_start) * PACK, ROWS)
+        count = tl.cdiv((q_end - q_start) * PACK, rows)
         end = blocks_done + tl.cumsum(count, 0)
         owner = tl.sum((end[None, :] <= block[:, None]).to(tl.int32), 1)
         here = (block >= blocks_done) & (owner < SEQUENCES)
@@ -145,11 +145,11 @@ def _longest_first(index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, toge
 
 @triton.jit
 def find_tile(
-    index: tl.tensor, extent: Extent, plan: tl.tensor, kv_lens: tl.tensor, ROWS: tl.constexpr, PACK: tl.constexpr
+    index: tl.tensor, extent: Extent, plan: tl.tensor, kv_lens: tl.tensor, rows: tl.tensor, PACK: tl.constexpr
 ) -> Tile:
     if plan is None:
         together = extent.cached_keys // extent.k_rows
-        blocks = tl.cdiv(extent.q_rows * PACK, ROWS)
+        blocks = tl.cdiv(extent.q_rows * PACK, rows)
         column, block = _longest_first(index, blocks, extent.sequences * extent.packs, together)
         sequence, keys = column // extent.packs, extent.k_rows
         if kv_lens is not None:
@@ -159,7 +159,7 @@ def find_tile(
         row = plan + index // extent.packs * _PLAN_FIELDS
         queries, keys = tl.load(row + 2), tl.load(row + 4)
         index -= tl.load(row + 5) * extent.packs
-        blocks = tl.maximum(tl.cdiv(queries * PACK, ROWS), 1)
+        blocks = tl.maximum(tl.cdiv(queries * PACK, rows), 1)
         pack, block = _longest_first(index, blocks, extent.packs, extent.cached_keys // tl.maximum(keys, 1))
         return Tile(tl.load(row), tl.load(row + 1), queries, tl.load(row + 3), keys, pack, block)
 

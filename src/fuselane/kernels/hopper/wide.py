@@ -1,0 +1,182 @@
+"""The attention loop for a warpgroup's 64 rows.
+
+A step multiplies, takes the softmax and multiplies again, waiting in between. Other warpgroups keep the tensor cores
+busy meanwhile, also from one tile to the next. At full speed the GPU is short of power, not of cycles, so the loop
+saves instructions: a row's peak is raised only when a score passes it by a margin, which few blocks have.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from fuselane.kernels.hopper.channel import receive, release
+from fuselane.kernels.hopper.columns import cut_out, pick
+from fuselane.kernels.hopper.dialect import any_in_warp, relabel
+from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score, softmax_scale
+from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer, weigh
+from fuselane.kernels.parts.tiles import Tile, query_span
+from fuselane.kernels.parts.visibility import Window, hide, key_blocks, window_of
+
+_MARGIN = gl.constexpr(6.0)  # in powers of two, so a weight may reach 64
+VALUE_STEP = gl.constexpr(32)  # a narrower product takes as long
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the kernel is compiled for. The head sizes are rounded up to 16."""
+
+    dim: int
+    value_dim: int
+    pack: int
+    page: int | None
+    consumers: int
+    keys: int  # in a block
+    holds_queries: bool  # in registers, which spares shared memory half its reads for the scores
+    query_stages: int
+    key_stages: int
+    value_stages: int
+
+
+class Sight(NamedTuple):
+    """A tile of 64 rows, and the keys that they see."""
+
+    tile: Tile
+    window: Window
+    clear_start: gl.tensor
+    clear_end: gl.tensor
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _by_thread(x: gl.tensor) -> gl.tensor:
+    """[64, 4, n]: what each of a row's four threads holds, so that reducing it takes no shuffle."""
+    return x.reshape([64, x.shape[1] // 8, 4, 2]).permute([0, 2, 1, 3]).reshape([64, 4, x.shape[1] // 4])
+
+
+@gluon.jit
+def _scaled(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return x * relabel(factor, gl.SliceLayout(1, x.type.layout))[:, None]
+
+
+@gluon.jit
+def _may_pass(scores: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    """Positive floats order as their bits do, and only integers have a maximum of three operands."""
+    largest = gl.max(_by_thread(scores.to(gl.int32, bitcast=True)), 2)
+    bits = gl.where(limit > 0, limit.to(gl.int32, bitcast=True), -(1 << 31))
+    return any_in_warp(largest >= relabel(bits, gl.SliceLayout(1, largest.type.layout))[:, None])
+
+
+@gluon.jit
+def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
+    """The block's weights, and the state for them. Each row decides for itself, so no other affects its bits."""
+    sums, peak, totals = state
+    limit = (peak + _MARGIN) * (1 / scale)
+    if _may_pass(scores, limit):
+        largest = relabel(gl.max(scores, 1), peak.type.layout)
+        raised = gl.where(largest > limit, largest * scale, peak)
+        decay = gl.exp2(peak - raised)
+        sums, peak, totals = [_scaled(part, decay) for part in sums], raised, _scaled(totals, decay)
+    weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
+    return weights, (sums, peak, totals + relabel(gl.sum(_by_thread(weights), 2), totals.type.layout))
+
+
+@gluon.jit
+def _step(
+    state: gl.tuple,
+    q: gl.tuple,
+    streams: gl.tuple,
+    turn: gl.tensor,
+    block: gl.tensor,
+    sight: Sight,
+    options: Options,
+    SHAPE: gl.constexpr,
+    KEYS: gl.constexpr,
+    SLIDES: gl.constexpr,
+) -> tuple:
+    """Fold the first KEYS of a block into the state."""
+    k, v = streams
+    scored: gl.constexpr = mma_layout(KEYS)
+    if SHAPE.holds_queries:
+        queries = [relabel(part, gl.DotOperandLayout(0, scored, 2)) for part in q]
+    else:  # adds 0, unknown to ptxas, which would reuse the descriptors of a step that never ran
+        queries = cut_out(pick(q[0], q[1] + (turn >> 31)), 64, SHAPE.dim, 16)
+    keys = cut_out(pick(k.tiles, receive(k.channel, turn)), KEYS, SHAPE.dim, 16)
+    products = gl.zeros([64, KEYS], gl.float32, scored)
+    for i in gl.static_range(len(keys)):
+        products = warpgroup_mma(queries[i], keys[i].permute((1, 0)), products, use_acc=i > 0, is_async=True)
+    products = warpgroup_mma_wait(0, (products,))
+    release(k.channel, turn)
+
+    row, column = gl.arange(0, 64, gl.SliceLayout(1, scored)), gl.arange(0, KEYS, gl.SliceLayout(0, scored))
+    query, first_key = (sight.tile.block * 64 + row) // SHAPE.pack, block * SHAPE.keys
+    head = sight.tile.pack if SHAPE.pack == 1 else sight.tile.pack * SHAPE.pack + row[:, None] % SHAPE.pack
+    pairs = Pairs(sight.tile, head, query[:, None], first_key + column[None, :])
+    scores, _ = score(products, options, pairs, keys[0].dtype)
+    if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
+        scores = hide(scores, sight.window, query, first_key, column, SLIDES)
+    weights, state = _absorb(state, scores, softmax_scale(options))
+
+    kept = drop(weights, options, pairs).to(keys[0].dtype)
+    values = cut_out(pick(v.tiles, receive(v.channel, turn)), KEYS, SHAPE.value_dim, VALUE_STEP)
+    pending: gl.tuple = ()
+    for i in gl.static_range(len(values)):
+        left = relabel(kept, gl.DotOperandLayout(0, state[0][i].type.layout, 2))
+        pending += (warpgroup_mma(left, values[i], state[0][i], is_async=True),)
+    done = warpgroup_mma_wait(0, pending + (left,))  # naming the weights keeps their registers intact until now
+    release(v.channel, turn)
+    return done[: len(values)], state[1], state[2]
+
+
+@gluon.jit
+def skip(streams: gl.tuple, start: gl.tensor, stop: gl.tensor) -> None:
+    """Pass the blocks of these turns by. A reader that did not wait for them could get a whole lap ahead."""
+    for turn in range(start, stop):
+        for side in gl.static_range(2):
+            receive(streams[side].channel, turn)
+            release(streams[side].channel, turn)
+
+
+@gluon.jit
+def attend(
+    q: gl.tuple, streams: gl.tuple, sent: gl.tuple, tile: Tile, bounds: gl.tuple, options: Options, SHAPE: gl.constexpr
+) -> tuple:
+    """Put the output in place of the queries. Returns the log-sum-exp, and the turn of the first block not taken.
+
+    `q` is the tiles of queries and an index. `sent` is a turn and a block: the blocks below it come from that turn on.
+    """
+    SLIDES: gl.constexpr = bounds[0] is not None
+    window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
+    first_query, last_query = query_span(tile, 64, SHAPE.pack)
+    start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, SHAPE.keys)
+    sight, turn = Sight(tile, window, clear_start, clear_end), gl.where(end > start, sent[0] + sent[1] - end, sent[0])
+    outputs = cut_out(pick(q[0], q[1]), 64, SHAPE.value_dim, VALUE_STEP)
+    if SHAPE.holds_queries:
+        operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(SHAPE.keys), 2)
+        q = [part.load(operand) for part in cut_out(pick(q[0], q[1]), 64, SHAPE.dim, 16)]
+    skip(streams, sent[0], turn)
+
+    totals = gl.sum(_by_thread(gl.zeros([64, 8], gl.float32, mma_layout(8))), 2)
+    by_row: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
+    sums = [gl.full(part.shape, 0, gl.float32, mma_layout(part.shape[1])) for part in outputs]
+    state = sums, gl.full([64], NO_PEAK, gl.float32, by_row), totals
+    unseen = end * SHAPE.keys - gl.minimum(last_query + window.ahead + 1, window.keys)
+    if end > start and unseen >= SHAPE.keys // 2:
+        state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys // 2, SLIDES)
+        turn, end = turn + 1, end - 1
+    while end > start:
+        state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys, SLIDES)
+        turn, end = turn + 1, end - 1
+
+    total, head = gl.sum(state[2], 1), tile.pack * SHAPE.pack + gl.arange(0, 64, by_row) % SHAPE.pack
+    lse = log_sum_exp(state[1], total, softmax_scale(options))
+    factor, lse = conclude(normalizer(total)[:, None], lse, options, head, True)
+    for i in gl.static_range(len(outputs)):
+        outputs[i].store(_scaled(state[0][i], gl.max(factor, 1)).to(outputs[i].dtype))
+    return lse, turn
