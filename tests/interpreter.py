@@ -27,5 +27,14 @@ if INTERPRETED:
     _floordiv = tl.constexpr.__floordiv__
     tl.constexpr.__floordiv__ = lambda self, x: self.value // x if isinstance(x, tl.tensor) else _floordiv(self, x)
 
+    _binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def _binary_op_with_boolean_results(builder, *operands):
+        """A comparison keeps its operands' dtype, so a scalar one would be spread into a mask of integers."""
+        result = _binary_op(builder, *operands)
+        return replace(result, dtype=tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = _binary_op_with_boolean_results
+
     # The interpreter runs programs one by one, so it stands in for a GPU with few processors.
     toolchain._query = lambda device: replace(toolchain.H100, processors=4)

@@ -6,7 +6,7 @@ So one call is watched. If it came down to one replay, on the arguments' own mem
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch.autograd import forward_ad
 from fuselane.ops import replays
 from fuselane.ops.operators import is_plain
 
-Function = TypeVar("Function", bound=Callable)
 
-
-def with_shortcuts(function: Function) -> Function:
+def with_shortcuts[Function: Callable](function: Function) -> Function:
     """For a function that reads no tensor's values, changes nothing, and returns a tensor or a tuple of them."""
 
     @wraps(function)
