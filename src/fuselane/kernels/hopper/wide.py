@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fuselane.kernels.hopper.channel import receive, release
+from fuselane.kernels.hopper.channel import Stream, receive, release
 from fuselane.kernels.hopper.columns import cut_out, pick
 from fuselane.kernels.hopper.dialect import any_in_warp, relabel
 from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score, softmax_scale
@@ -88,50 +88,67 @@ def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def _step(
-    state: gl.tuple,
-    q: gl.tuple,
-    streams: gl.tuple,
-    turn: gl.tensor,
-    block: gl.tensor,
-    sight: Sight,
-    options: Options,
-    SHAPE: gl.constexpr,
-    KEYS: gl.constexpr,
-    SLIDES: gl.constexpr,
-) -> tuple:
-    """Fold the first KEYS of a block into the state."""
-    k, v = streams
-    scored: gl.constexpr = mma_layout(KEYS)
+def _start_products(q: gl.tuple, k: Stream, turn: gl.tensor, SHAPE: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
+    """Of the queries and the first KEYS of a block."""
     if SHAPE.holds_queries:
-        queries = [relabel(part, gl.DotOperandLayout(0, scored, 2)) for part in q]
+        queries = [relabel(part, gl.DotOperandLayout(0, mma_layout(KEYS), 2)) for part in q]
     else:  # adds 0, unknown to ptxas, which would reuse the descriptors of a step that never ran
         queries = cut_out(pick(q[0], q[1] + (turn >> 31)), 64, SHAPE.dim, 16)
     keys = cut_out(pick(k.tiles, receive(k.channel, turn)), KEYS, SHAPE.dim, 16)
-    products = gl.zeros([64, KEYS], gl.float32, scored)
+    products = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS))
     for i in gl.static_range(len(keys)):
         products = warpgroup_mma(queries[i], keys[i].permute((1, 0)), products, use_acc=i > 0, is_async=True)
-    products = warpgroup_mma_wait(0, (products,))
-    release(k.channel, turn)
+    return products
 
-    row, column = gl.arange(0, 64, gl.SliceLayout(1, scored)), gl.arange(0, KEYS, gl.SliceLayout(0, scored))
+
+@gluon.jit
+def _products(q: gl.tuple, k: Stream, turn: gl.tensor, SHAPE: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
+    products = warpgroup_mma_wait(0, (_start_products(q, k, turn, SHAPE, KEYS),))
+    release(k.channel, turn)
+    return products
+
+
+@gluon.jit
+def _step(
+    state: gl.tuple,
+    products: gl.tensor,
+    streams: gl.tuple,
+    place: gl.tuple,
+    sight: Sight,
+    options: Options,
+    SHAPE: gl.constexpr,
+    SLIDES: gl.constexpr,
+    q: gl.tuple,
+) -> tuple:
+    """Fold a block into the state. `place` is its turn and number. With `q`, also get the next one's products."""
+    k, v = streams
+    turn, block = place
+    KEYS: gl.constexpr = products.shape[1]
+    dtype: gl.constexpr = k.tiles[0].dtype
+    row = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(KEYS)))
+    column = gl.arange(0, KEYS, gl.SliceLayout(0, mma_layout(KEYS)))
     query, first_key = (sight.tile.block * 64 + row) // SHAPE.pack, block * SHAPE.keys
     head = sight.tile.pack if SHAPE.pack == 1 else sight.tile.pack * SHAPE.pack + row[:, None] % SHAPE.pack
     pairs = Pairs(sight.tile, head, query[:, None], first_key + column[None, :])
-    scores, _ = score(products, options, pairs, keys[0].dtype)
+    scores, _ = score(products, options, pairs, dtype)
     if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
         scores = hide(scores, sight.window, query, first_key, column, SLIDES)
     weights, state = _absorb(state, scores, softmax_scale(options))
 
-    kept = drop(weights, options, pairs).to(keys[0].dtype)
+    kept = drop(weights, options, pairs).to(dtype)
     values = cut_out(pick(v.tiles, receive(v.channel, turn)), KEYS, SHAPE.value_dim, VALUE_STEP)
     pending: gl.tuple = ()
     for i in gl.static_range(len(values)):
         left = relabel(kept, gl.DotOperandLayout(0, state[0][i].type.layout, 2))
         pending += (warpgroup_mma(left, values[i], state[0][i], is_async=True),)
-    done = warpgroup_mma_wait(0, pending + (left,))  # naming the weights keeps their registers intact until now
+    pending += (left,)  # naming the weights keeps their registers intact until the wait
+    if len(q) > 0:
+        pending += (_start_products(q, k, turn + 1, SHAPE, KEYS),)
+    done = warpgroup_mma_wait(0, pending)
+    if len(q) > 0:
+        release(k.channel, turn + 1)
     release(v.channel, turn)
-    return done[: len(values)], state[1], state[2]
+    return (done[: len(values)], state[1], state[2]), done[len(done) - 1]
 
 
 @gluon.jit
@@ -168,10 +185,16 @@ def attend(
     state = sums, gl.full([64], NO_PEAK, gl.float32, by_row), totals
     unseen = end * SHAPE.keys - gl.minimum(last_query + window.ahead + 1, window.keys)
     if end > start and unseen >= SHAPE.keys // 2:
-        state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys // 2, SLIDES)
+        half = _products(q, streams[0], turn, SHAPE, SHAPE.keys // 2)
+        state = _step(state, half, streams, (turn, end - 1), sight, options, SHAPE, SLIDES, ())[0]
         turn, end = turn + 1, end - 1
     while end > start:
-        state = _step(state, q, streams, turn, end - 1, sight, options, SHAPE, SHAPE.keys, SLIDES)
+        products = _products(q, streams[0], turn, SHAPE, SHAPE.keys)
+        if SHAPE.consumers == 2:  # one other warpgroup cannot cover two waits a block
+            while end > start + 1:
+                state, products = _step(state, products, streams, (turn, end - 1), sight, options, SHAPE, SLIDES, q)
+                turn, end = turn + 1, end - 1
+        state = _step(state, products, streams, (turn, end - 1), sight, options, SHAPE, SLIDES, ())[0]
         turn, end = turn + 1, end - 1
 
     total, head = gl.sum(state[2], 1), tile.pack * SHAPE.pack + gl.arange(0, 64, by_row) % SHAPE.pack
