@@ -43,7 +43,7 @@ class LLM:
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        weights: "int4" quantizes while loading. None runs the checkpoint as stored.
+        weights: "int4", "nf4" or "fp8" quantizes while loading. None runs the checkpoint as stored.
         kv_cache: "fp8" keeps keys and values in a byte each.
         attention: "fp8" also rounds queries and probabilities to FP8. It implies an FP8 cache.
         scales: For FP8: a file from `fuselane calibrate`, or a QUANT_CONFIG file. The default is that variable's.
@@ -87,10 +87,10 @@ class LLM:
         self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
-        quantized = weights is not None or checkpoint.scheme is not None
+        int4 = checkpoint.format(weights) == "int4"
         forms = [] if self._fp8 is None else self._fp8.forms(checkpoint, self.device)
         limits = memory.plan_limits(
-            self.config, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized, forms=forms
+            self.config, self.weight_bytes, self.dtype, self.device, *sizes, int4=int4, forms=forms
         )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))

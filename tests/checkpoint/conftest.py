@@ -2,9 +2,14 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from tests.model.forward import load, logits, random_rows, reference_logits
 from tests.tiny import save_tiny
+
+ROWS = random_rows(19, 5)
+UP = "model.layers.1.mlp.up_proj"
 
 
 class Saved:
@@ -29,6 +34,26 @@ class Saved:
         (self.path / "model.safetensors").unlink()
         self.reference.save_pretrained(self.path, max_shard_size="100KB")
         return sorted(self.path.glob("*.safetensors"))
+
+
+def loaded_as_reference(saved):
+    model = load(saved.path)
+    torch.testing.assert_close(logits(model, ROWS, 1), reference_logits(saved.reference, ROWS), atol=1e-4, rtol=0)
+    return model
+
+
+def assert_holds(model, reference):
+    """Every decoder matrix is exactly the reference's, once rounded to its dtype."""
+    for layer, theirs in zip(model.layers, reference.model.layers, strict=True):
+        attention, mlp = theirs.self_attn, theirs.mlp
+        expected = {
+            "qkv": torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]),
+            "output": attention.o_proj.weight,
+            "gate_up": torch.stack([mlp.gate_proj.weight, mlp.up_proj.weight], 1).flatten(0, 1),
+            "down": mlp.down_proj.weight,
+        }
+        for name, matrix in expected.items():
+            assert torch.equal(getattr(layer, name).weight.dequantize().to(matrix.dtype), matrix), name
 
 
 @pytest.fixture(scope="session")

@@ -11,24 +11,16 @@ from fuselane.checkpoint.packed import Awq, CompressedTensors, Gptq
 from fuselane.errors import ArgumentError, CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Int4Weight
 from fuselane.model.linear import Linear, Unfused
-from tests.checkpoint.conftest import Saved
+from tests.checkpoint.conftest import UP, Saved, loaded_as_reference
 from tests.model.forward import distance, load, logits, on_cpu, random_rows, reference_logits, tensors
 from tests.packed import METHODS, save_packed, settings_of, tensors_of, words
 
-ROWS = random_rows(19, 5)
 BIASED = {"attention_bias": True, "mlp_bias": True}
 MAKERS = Path(__file__).parents[3] / "shared" / "checkpoints"
-UP = "model.layers.1.mlp.up_proj"
 
 
 def packed(folder, method, **options):
     return Saved(folder, save_packed(folder, method, **options))
-
-
-def loaded_as_reference(saved):
-    model = load(saved.path)
-    torch.testing.assert_close(logits(model, ROWS, 1), reference_logits(saved.reference, ROWS), atol=1e-4, rtol=0)
-    return model
 
 
 def matrix(scheme, inputs, dtype=torch.float32, **stored):
@@ -165,8 +157,8 @@ def compressed(weights=None, **group):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}, "bitsandbytes"),
-        ({"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, "bnb_4bit_quant_type 'af4'"),
+        ({"load_in_8bit": True}, "load_in_8bit"),
         ({"quant_method": "fp8"}, "fp8"),
         (settings_of("gptq") | {"bits": 3}, "bits 3"),
         (settings_of("gptq") | {"dynamic": {".*mlp": {"bits": 8}}}, "bits 8"),
@@ -174,7 +166,7 @@ def compressed(weights=None, **group):
         (settings_of("gptq") | {"checkpoint_format": "marlin"}, "marlin"),
         (settings_of("gptq") | {"rotation": "hadamard"}, "rotation"),
         (settings_of("awq") | {"version": "GEMV"}, "version 'gemv'"),
-        (compressed() | {"format": "float-quantized"}, "float-quantized"),
+        (compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         (compressed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
@@ -216,7 +208,8 @@ def test_a_quantized_model_is_not_quantized_again(tmp_path):
 @pytest.mark.skipif(not MAKERS.is_dir(), reason="needs the makers' checkpoints in ../shared")
 @pytest.mark.parametrize(
     ("name", "allowed"),
-    [("ct_w4a16_gptq", 1e-5), ("awq_gemm_autoawq", 1e-5), ("gptq_sym_g128", 0.02)],  # the last ran in bf16
+    # The last ran in bf16.
+    [("bnb_nf4_dq", 1e-5), ("ct_w4a16_gptq", 1e-5), ("awq_gemm_autoawq", 1e-5), ("gptq_sym_g128", 0.02)],
 )
 def test_the_makers_own_checkpoints_give_their_logits(name, allowed):
     reference = load_file(MAKERS / name / "reference_logits.st")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint import WEIGHT_FORMATS, Checkpoint
 from fuselane.checkpoint.quantizer import LINEARS
 from tests.model.forward import logits, random_rows, tensors
 from tests.tiny import FAMILIES, GEOMETRY
@@ -12,7 +12,7 @@ def random(family="llama", **changes):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("weights", [None, "int4"])
+@pytest.mark.parametrize("weights", [None, *WEIGHT_FORMATS])
 def test_activations_stay_of_order_one_through_32_layers(weights, dtype):
     model = random(num_hidden_layers=32, hidden_size=128).load(weights, dtype, "cpu", 16)
     assert 0.5 < logits(model, random_rows(16))[0].std() < 2
@@ -20,7 +20,7 @@ def test_activations_stay_of_order_one_through_32_layers(weights, dtype):
     assert 0.5 < logits(model, random_rows(16))[0].std() < 2
 
 
-@pytest.mark.parametrize("weights", [None, "int4"])
+@pytest.mark.parametrize("weights", [None, *WEIGHT_FORMATS])
 def test_the_weights_are_seeded_apart_from_torchs_generator(weights):
     state = torch.get_rng_state()
     first, second = (tensors(random().load(weights, torch.float32, "cpu", 16)) for _ in range(2))
@@ -29,7 +29,7 @@ def test_the_weights_are_seeded_apart_from_torchs_generator(weights):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("weights", [None, "int4"])
+@pytest.mark.parametrize("weights", [None, *WEIGHT_FORMATS])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_weight_bytes_is_what_loading_takes(family, weights, tied):
     checkpoint = random(family, tie_word_embeddings=tied)

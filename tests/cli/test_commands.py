@@ -44,8 +44,9 @@ def objects(out):
     return [json.loads(line) for line in out.splitlines()]
 
 
-def test_json_gives_each_completion_under_every_flag(run, model):
-    loading = {"weights": "int4", "dtype": "bf16", "device": "cpu", "max_context": 64, "cache_tokens": 128}
+@pytest.mark.parametrize("weights", ["int4", "nf4", "fp8"])
+def test_json_gives_each_completion_under_every_flag(run, model, weights):
+    loading = {"weights": weights, "dtype": "bf16", "device": "cpu", "max_context": 64, "cache_tokens": 128}
     settings = {"max_new_tokens": 30, "temperature": 0.8, "top_k": 9, "top_p": 0.7, "seed": 4, "stop": "e"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (loading | settings).items()]
     code, out, err = run("generate", model, "-p", "a", "-p", "a longer one", "--json", "--ignore-eos", *flags)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation
-from fuselane.ops import layers
+from fuselane.kernels.codebooks import CODEBOOKS
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Rotation
+from fuselane.ops import layers, torch_layers
 
 
 def normalized(x, norm):
@@ -40,6 +41,28 @@ def test_linear(tokens, dtype, outputs, inputs, group_size, fused):
     y = layers.linear(product)
     assert (y.dtype, y.shape, y.is_contiguous()) == (dtype, exact.shape, True)
     assert (y - exact).norm() <= max(torch.finfo(dtype).eps, 2e-6) * exact.norm()
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "outputs", "inputs", "size"),
+    [("nf4", 3700, 576, 64), ("fp4", 6, 96, 32), ("fp8", 3700, 576, 576), ("fp8", 6, 100, 48)],
+)
+def test_formats_with_no_kernel(monkeypatch, tokens, dtype, name, outputs, inputs, size):
+    scales, group = torch.randn(outputs, -(-inputs // size)), torch.arange(inputs) // size
+    if name == "fp8":
+        units = torch.randn(outputs, inputs).mul(50).to(Fp8Weight.DTYPE)
+        weight = Fp8Weight(units, scales.T.contiguous(), size)
+    else:
+        codes = torch.randint(16, (outputs, inputs))
+        units, weight = torch.tensor(CODEBOOKS[name])[codes], Int4Weight.pack_codebook(codes, scales, name, size)
+    x = torch.randn(tokens, inputs).to(dtype)
+    exact = x.double() @ (units.double() * scales[:, group]).T
+    monkeypatch.setattr(torch_layers, "_GPU_CHUNK", outputs * inputs * 2 // 3)
+    for y in layers.linear(Product(x, weight)), torch_layers.widened_product(x, weight):  # a CPU's, and a GPU's
+        assert (y.dtype, y.shape, y.is_contiguous()) == (dtype, exact.shape, True)
+        assert (y - exact).norm() <= max(torch.finfo(dtype).eps, 2e-6) * exact.norm()
 
 
 @pytest.mark.parametrize("slots", [[5, 0, 7], [5, -1, 2], []], ids=str)

@@ -57,13 +57,21 @@ class Checkpoint:
         assert self.folder is not None
         return Contents(self.folder.weight_files(), self.config, self.scheme)
 
+    def format(self, weights: str | None) -> str | None:
+        """The name of the format in which the decoder's matrices will be held. None is float."""
+        weight_format(weights)
+        if self.scheme is None:
+            return weights
+        if weights is not None:
+            raise ArgumentError(f"weights is {weights!r}, but this model is already quantized; leave weights out")
+        return self.scheme.format
+
     def weight_bytes(self, weights: str | None, dtype: torch.dtype) -> int:
         """What the loaded weights will occupy."""
-        config, matrix_bytes = self.config, weight_format(weights).matrix_bytes
+        name = self.format(weights)
         if self.scheme is not None:
-            if weights is not None:
-                raise ArgumentError(f"weights is {weights!r}, but this model is already quantized; leave weights out")
             return self.contents().loaded_bytes(dtype)
+        config, matrix_bytes = self.config, weight_format(name).matrix_bytes
         matrices = [(p.outputs, p.inputs) for p in projections(config, 0).values()] * config.layers
         others = sum(map(math.prod, tensor_shapes(config).values())) - sum(map(math.prod, matrices))
         return others * dtype.itemsize + sum(matrix_bytes(*shape, config, dtype) for shape in matrices)

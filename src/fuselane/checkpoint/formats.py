@@ -1,16 +1,21 @@
 """The formats that `weights=` can name."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fuselane.checkpoint.layout import Converter
-from fuselane.checkpoint.quantizer import Int4Quantizer
-from fuselane.checkpoint.seeded import RandomInt4Weights, RandomWeights
+from fuselane.checkpoint.quantizer import LINEARS, Int4Quantizer
+from fuselane.checkpoint.seeded import RandomFp8Weights, RandomInt4Weights, RandomNf4Weights, RandomWeights
 from fuselane.errors import ArgumentError
-from fuselane.model import int4
+from fuselane.kernels.problems import Weight
+from fuselane.model import codebook, fp8, int4
 from fuselane.model.config import ModelConfig
+from fuselane.model.linear import Linear, fuse
+from fuselane.model.llama import Layer
 
 
 class WeightFormat(NamedTuple):
@@ -19,8 +24,37 @@ class WeightFormat(NamedTuple):
     random: type[RandomWeights]
 
 
+def _each_matrix(quantize: Callable[[Tensor], Weight]) -> Converter:
+    """For formats that round a matrix with no regard to the rest of the model."""
+
+    def rounded(linear: Linear) -> Linear:
+        matrix = linear.weight
+        assert isinstance(matrix, Tensor)
+        # NF4's blocks run on from row to row, so a gate and its value are rounded apart, as they are stored.
+        parts = [matrix[0::2], matrix[1::2]] if linear.gated else [matrix]
+        fused = fuse([Linear(quantize(part)) for part in parts], linear.gated)
+        assert isinstance(fused, Linear)
+        return replace(linear, weight=fused.weight)
+
+    def convert(layer: Layer) -> Layer:
+        linears: dict[str, Any] = {name: rounded(getattr(layer, name)) for name in LINEARS}
+        return replace(layer, **linears)
+
+    return lambda config, embedding: convert
+
+
 _FLOAT = WeightFormat(None, lambda rows, inputs, _, dtype: rows * inputs * dtype.itemsize, RandomWeights)
-_FORMATS = {"int4": WeightFormat(Int4Quantizer, int4.matrix_bytes, RandomInt4Weights)}
+_FORMATS = {
+    "int4": WeightFormat(Int4Quantizer, int4.matrix_bytes, RandomInt4Weights),
+    "nf4": WeightFormat(
+        _each_matrix(codebook.quantize_nf4),
+        lambda rows, inputs, *_: codebook.matrix_bytes(rows, inputs),
+        RandomNf4Weights,
+    ),
+    "fp8": WeightFormat(
+        _each_matrix(fp8.quantize), lambda rows, inputs, *_: fp8.matrix_bytes(rows, inputs), RandomFp8Weights
+    ),
+}
 WEIGHT_FORMATS = tuple(_FORMATS)
 
 

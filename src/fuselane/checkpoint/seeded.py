@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fuselane.checkpoint.layout import Projection
 from fuselane.kernels.problems import Int4Weight, Norm, Weight
-from fuselane.model import int4
+from fuselane.model import codebook, fp8, int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear
 
@@ -21,7 +21,7 @@ class RandomWeights:
         return self._uniform((size,), 0.1, mean=1.0)
 
     def weight(self, projection: Projection) -> Weight:
-        return self._uniform((projection.outputs, projection.inputs), self._deviation(projection))
+        return self._matrix(projection)
 
     def linear(self, projection: Projection, norm: Norm | None) -> Linear:
         bias = self._uniform((projection.outputs,), 0.1) if projection.bias else None
@@ -31,6 +31,9 @@ class RandomWeights:
         shape, deviation = (self.config.vocab_size, self.config.hidden_size), self.config.hidden_size**-0.5
         head = self._uniform(shape, deviation)
         return head if self.config.tied_embeddings else self._uniform(shape, 1.0), head
+
+    def _matrix(self, projection: Projection) -> Tensor:
+        return self._uniform((projection.outputs, projection.inputs), self._deviation(projection))
 
     def _deviation(self, projection: Projection) -> float:
         """After a norm, outputs have a variance of 1. Those added to the residual stream share a variance of 1."""
@@ -56,3 +59,13 @@ class RandomInt4Weights(RandomWeights):
 
     def _integers(self, shape: tuple[int, ...], low: int, high: int) -> Tensor:
         return torch.randint(low, high, shape, dtype=torch.int32, device=self.device, generator=self.generator)
+
+
+class RandomNf4Weights(RandomWeights):
+    def weight(self, projection: Projection) -> Weight:
+        return codebook.quantize_nf4(self._matrix(projection))
+
+
+class RandomFp8Weights(RandomWeights):
+    def weight(self, projection: Projection) -> Weight:
+        return fp8.quantize(self._matrix(projection))

@@ -11,10 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fuselane.checkpoint.layout import EMBEDDING, HEAD, Projection, matrix_shapes, tensor_shapes
-from fuselane.checkpoint.packed.scheme import FLOATS, Scheme, Spec
+from fuselane.checkpoint.packed.scheme import FLOATS, Layout, Scheme, Spec, StoredModule
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Norm
-from fuselane.model import int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused, fuse
 
@@ -31,7 +30,7 @@ class Contents:
 
     def __init__(self, files: list[Path], config: ModelConfig, scheme: Scheme | None):
         self.config, self.scheme, self.entries = config, scheme, _read_headers(files)
-        self.packed: dict[str, list[str]] = {}  # each quantized module's tensors, named from the module on
+        self.packed: dict[str, Layout] = {}  # of each quantized module
         specs = {name: Spec(shape) for name, shape in tensor_shapes(config).items()}
         if config.tied_embeddings and HEAD in self.entries:
             specs[HEAD] = specs[EMBEDDING]
@@ -48,9 +47,8 @@ class Contents:
     def loaded_bytes(self, dtype: torch.dtype) -> int:
         size = sum(map(math.prod, tensor_shapes(self.config).values())) * dtype.itemsize
         for module, shape in matrix_shapes(self.config).items():
-            if self.scheme and module in self.packed:
-                size += int4.packed_bytes(*shape, self.scheme.grid(module).held_size, dtype)
-                size -= math.prod(shape) * dtype.itemsize
+            if module in self.packed:
+                size += self.packed[module].nbytes(dtype) - math.prod(shape) * dtype.itemsize
         return size
 
     def __getitem__(self, name: str) -> Tensor:
@@ -68,19 +66,28 @@ class Contents:
                         yield name, stored.get_tensor(entry.name) if whole else stored.get_slice(entry.name)[:1]
 
     def _expect_packed(self, scheme: Scheme, specs: dict[str, Spec]) -> None:
+        def is_quantized(module: str) -> bool:
+            return any(f"{module}.{mark}" in self.entries for mark in scheme.MARKS)
+
         for module in (name.removesuffix(".weight") for name in (EMBEDDING, HEAD)):
-            if f"{module}.{scheme.CODES}" in self.entries:
+            if is_quantized(module):
                 raise UnsupportedError(f"{module} is quantized; fuselane takes only the decoder's layers quantized")
         for module, shape in matrix_shapes(self.config).items():
-            if f"{module}.{scheme.CODES}" not in self.entries:
+            if not is_quantized(module):
                 continue
-            own = scheme.specs(scheme.grid(module), *shape)
-            self.packed[module] = [name for name in own if f"{module}.{name}" in self.entries]
+            self.packed[module] = scheme.layout(module, self._module(module), *shape)
             del specs[f"{module}.weight"]
-            specs |= {f"{module}.{name}": spec for name, spec in own.items()}
+            specs |= {f"{module}.{name}": spec for name, spec in self.packed[module].specs.items()}
             # AutoGPTQ stores a bias of zeros where the model has none.
             if (bias := f"{module}.bias") in self.entries and bias not in specs and not self[bias].any():
                 del self.entries[bias]
+
+    def _module(self, module: str) -> StoredModule:
+        def spec(name: str) -> Spec | None:
+            entry = self.entries.get(f"{module}.{name}")
+            return None if entry is None else Spec(entry.shape, (entry.dtype,))
+
+        return StoredModule(spec, lambda name: self[f"{module}.{name}"])
 
     def _check(self, specs: dict[str, Spec], folder: Path) -> None:
         for name, entry in self.entries.items():
@@ -119,7 +126,7 @@ def _some(names: set[str]) -> str:
 
 
 class StoredWeights:
-    """A Source that keeps each module's format: float stays float, and packed becomes an Int4Weight."""
+    """A Source that keeps each module's format: float stays float, and no quantized matrix is rounded again."""
 
     def __init__(self, contents: Contents, dtype: torch.dtype, device: torch.device):
         self.contents, self.dtype, self.device = contents, dtype, device
@@ -142,7 +149,8 @@ class StoredWeights:
         contents, bias = self.contents, self._read(f"{module}.bias") if projection.bias else None
         if contents.scheme is None or module not in contents.packed:
             return Linear(self._read(f"{module}.weight"), bias, norm)
-        tensors = {name: contents[f"{module}.{name}"].to(self.device) for name in contents.packed[module]}
+        names = [name for name in contents.packed[module].specs if f"{module}.{name}" in contents.entries]
+        tensors = {name: contents[f"{module}.{name}"].to(self.device) for name in names}
         weight, order = contents.scheme.read(module, tensors, projection.inputs, self.dtype)
         if norm is not None and order is not None:
             norm = Norm(norm.weight[order], norm.eps)

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 
 _ENGINE = (
     "fuselane (the default), fuselane-onnx, transformers, transformers-compiled, transformers-flash, onnxruntime,"
-    " onnxruntime-genai, vllm, or vllm-marlin, -machete or -humming. Add :int4, :nf4 or :stored to set its weights."
+    " onnxruntime-genai, vllm, or vllm-marlin, -machete or -humming. Add :int4, :nf4, :fp8 or :stored for its weights."
     " May be repeated."
 )
-_WEIGHTS = "int4 gives each engine its own 4-bit format. The default runs the model as stored."
+_WEIGHTS = (
+    "int4 gives each engine its own 4-bit format; nf4 and fp8 are exact names. The default runs the model as stored."
+)
 _BATCHES = Option("--batch-sizes", "-b", help='Sweep these, as in "1 4 16". The default for a sweep is "1 2".')
 _LENGTHS = Option("--prompt-lengths", "-s", help='Sweep these. The default for a sweep is "16 64 256 1024".')
 _STEPS = Option("--generation-length", "-g", min=1, help="Decode steps after a sweep's first token; 256 by default.")

@@ -16,7 +16,7 @@ app = typer.Typer(help="Make ONNX graphs with fused attention. Each is checked f
 def export(
     model: options.Model,
     output: Annotated[Path, Argument(help="A folder that is empty or does not exist.", show_default=False)],
-    weights: options.Weights = None,
+    weights: Annotated[str | None, Option(help="int4 quantizes on the way. Default: as stored.")] = None,
     dtype: Annotated[str | None, Option(help="float32, the default, is for CPUs. float16 is for GPUs.")] = None,
     max_context: options.MaxContext = None,
 ) -> None:

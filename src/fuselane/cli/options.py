@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
-Weights = Annotated[str | None, Option(help="int4 quantizes while loading. The default runs the model as stored.")]
+Weights = Annotated[str | None, Option(help="int4, nf4 or fp8 quantizes while loading. Default: as stored.")]
 KvCache = Annotated[str | None, Option(help="fp8 keeps keys and values in a byte each. It needs --scales.")]
 Attention = Annotated[str | None, Option(help="fp8 also rounds queries and probabilities. It needs --scales.")]
 Scales = Annotated[Path | None, Option(help="A file from fuselane calibrate. The default is $QUANT_CONFIG.")]

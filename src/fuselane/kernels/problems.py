@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fuselane.kernels.codebooks import levels
+
 UNBOUNDED = 1 << 30  # as a window; also the limit on lengths, so that a position plus a window fits int32
 ATTENTION_TENSORS = 15  # the leading fields of `Attention`
 # The encodings of FP8, each with its factor on attention's weights: the largest power of two that it holds.
@@ -190,13 +192,21 @@ class Int4Weight:
     Four words hold 32 inputs of one output. In word c, bits 4i and 16 + 4i start the codes of inputs 8i + 2c and
     8i + 2c + 1. One shift and one mask thus give a pair of 16-bit lanes, and it is the very pair that thread c of a
     quad feeds to the tensor cores. Inputs are padded to whole groups.
+
+    With a `codebook`, weight = levels[code] * scale, in fp32. A group is then one fp32 scale, in the 32 bits that a
+    16-bit scale and zero point would take. Whatever decodes the words or the groups must look at `codebook` first.
     """
 
     words: Tensor  # [outputs, padded inputs / 8] int32
     groups: Tensor  # [padded inputs / group_size, outputs, 2]: scale and whole zero point, in the activations' dtype
     inputs: int
+    codebook: str | None = None  # one of CODEBOOKS; `groups` is then [.., outputs, 1]
 
     GROUP_SIZES = (32, 64, 128)
+
+    @property
+    def format(self) -> str:
+        return self.codebook or "int4"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -211,17 +221,26 @@ class Int4Weight:
         return self.words.nbytes + self.groups.nbytes
 
     def packed_groups(self) -> Tensor:
-        """[groups, outputs], each scale and zero point as one integer: the kernels fetch them together."""
-        return self.groups.view(torch.int32 if self.groups.itemsize == 2 else torch.int64)[..., 0]
+        """[groups, outputs], each group as one integer: the kernels fetch a scale and its zero point together."""
+        return self.groups.view(torch.int32 if self.groups.itemsize == 2 or self.codebook else torch.int64)[..., 0]
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> "Int4Weight":
         """From codes [outputs, inputs] in 0..15, and scales and zeros [outputs, ceil(inputs / group_size)]."""
+        groups = torch.stack([scales.T, zeros.T.to(scales.dtype)], -1).contiguous()
+        return cls(cls._words(codes, group_size), groups, codes.shape[1])
+
+    @classmethod
+    def pack_codebook(cls, codes: Tensor, scales: Tensor, codebook: str, group_size: int) -> "Int4Weight":
+        """The same, from fp32 scales alone."""
+        return cls(cls._words(codes, group_size), scales.T.contiguous()[..., None], codes.shape[1], codebook)
+
+    @staticmethod
+    def _words(codes: Tensor, group_size: int) -> Tensor:
         outputs, inputs = codes.shape
         codes = torch.nn.functional.pad(codes.to(torch.uint8), (0, -inputs % group_size))
         nibbles = codes.view(outputs, -1, 2, 2, 4, 2).permute(0, 1, 4, 5, 2, 3)  # [.., c, lane, i / 2, i % 2]
-        words = (nibbles[..., 0] | nibbles[..., 1] << 4).contiguous().view(outputs, -1).view(torch.int32)
-        return cls(words, torch.stack([scales.T, zeros.T.to(scales.dtype)], -1).contiguous(), inputs)
+        return (nibbles[..., 0] | nibbles[..., 1] << 4).contiguous().view(outputs, -1).view(torch.int32)
 
     def codes(self, outputs: slice = slice(None)) -> Tensor:
         """The uint8 codes [outputs, padded inputs], in their natural order."""
@@ -229,13 +248,48 @@ class Int4Weight:
         return torch.stack([pairs & 15, pairs >> 4], 3).flatten(1)
 
     def dequantize(self, outputs: slice = slice(None)) -> Tensor:
-        """The matrix, or some of its rows, rounded to the activations' dtype just as the kernels round it."""
-        scales, zeros = self.groups[:, outputs].permute(2, 1, 0)[..., None]
+        """The matrix, or some of its rows, in the scales' dtype and rounded just as the kernels round it."""
+        scales, *zeros = self.groups[:, outputs].permute(2, 1, 0)[..., None]
         codes = self.codes(outputs).unflatten(1, (-1, self.group_size))
-        return codes.to(scales.dtype).sub_(zeros).mul_(scales).flatten(1)[:, : self.inputs]
+        if self.codebook is None:
+            units = codes.to(scales.dtype).sub_(zeros[0])
+        else:
+            units = levels(self.codebook, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+        return units.mul_(scales).flatten(1)[:, : self.inputs]
 
 
-Weight = Tensor | Int4Weight
+@dataclass(frozen=True, slots=True)
+class Fp8Weight:
+    """The one in-memory form of an FP8 matrix [outputs, inputs]: weight = value * scale, in fp32.
+
+    Every output has scales of its own, so that rows can be fused and reordered. A stored scale that spans several
+    outputs is repeated.
+    """
+
+    values: Tensor  # [outputs, inputs] in DTYPE, on every device
+    scales: Tensor  # [ceil(inputs / group_size), outputs] fp32
+    group_size: int  # at most the inputs, and usually all of them; the last group may be cut short
+
+    DTYPE = torch.float8_e4m3fn
+    format = "fp8"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def dequantize(self, outputs: slice = slice(None)) -> Tensor:
+        """The matrix, or some of its rows, in fp32."""
+        scales = self.scales[:, outputs].T
+        if len(self.scales) > 1:
+            scales = scales.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
+        return self.values[outputs].float().mul_(scales)
+
+
+Weight = Tensor | Int4Weight | Fp8Weight
 
 
 class Norm(NamedTuple):
@@ -260,6 +314,12 @@ class Product:
     gated: bool = False
     residual: Tensor | None = None  # shaped like the result
     packed: object = None  # on a CPU, the weight again, from `cpu_products.pack`
+
+    def kernel_limits(self) -> list[str]:
+        """The reasons for which every GPU kernel would refuse this."""
+        if isinstance(self.weight, Tensor) or self.weight.format == "int4":
+            return []
+        return [f"there is no kernel for {self.weight.format} weights"]
 
     def new_result(self) -> Tensor:
         return self.x.new_empty(self.x.shape[0], self.weight.shape[0] // (2 if self.gated else 1))

@@ -25,6 +25,11 @@ def packed_bytes(outputs: int, inputs: int, size: int, dtype: torch.dtype) -> in
     return outputs * -(-inputs // size) * (size // 2 + 2 * dtype.itemsize)
 
 
+def rows_at_once(inputs: int, device: torch.device) -> int:
+    """While rounding: enough to hide a GPU's launches, or few enough to stay in a CPU's cache."""
+    return max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
+
+
 def quantize(
     matrix: Tensor, size: int, importance: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Int4Weight:
@@ -38,10 +43,8 @@ def quantize(
         return F.pad(values.float(), (0, -inputs % size)).unflatten(-1, (-1, size))
 
     importance = grouped(matrix.new_ones(inputs) if importance is None else importance / importance.mean())
-    # A few rows at a time: enough to hide a GPU's launches, or few enough to stay in a CPU's cache.
-    rows = max(1, (1 << 17 if matrix.is_cpu else 1 << 24) // inputs)
     parts = []
-    for chunk in matrix.split(rows):
+    for chunk in matrix.split(rows_at_once(inputs, matrix.device)):
         groups = grouped(chunk)
         scales, zeros = _search(groups, importance)
         scales = scales.to(dtype or matrix.dtype)  # before the codes are chosen, so that they make up for this rounding

@@ -1,13 +1,13 @@
 """A projection, in any weight format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight, Norm, Product, Weight
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Weight
 from fuselane.ops.layers import linear
 
 
@@ -30,11 +30,7 @@ class Linear:
     def with_outputs(self, order: Tensor) -> "Linear":
         """Result i of the new projection is result order[i] of this one."""
         rows = torch.stack([2 * order, 2 * order + 1], 1).flatten() if self.gated else order
-        weight = self.weight
-        if isinstance(weight, Int4Weight):
-            weight = replace(weight, words=weight.words[rows], groups=weight.groups.index_select(1, rows))
-        else:
-            weight = weight[rows]
+        weight = _from_rows([self.weight], lambda tensors, axis: tensors[0].index_select(axis, rows))
         return replace(self, weight=weight, bias=None if self.bias is None else self.bias[rows])
 
 
@@ -66,18 +62,24 @@ def fuse(parts: Sequence[Linear], gated: bool) -> Linear | Unfused:
     def joined(tensors: list, axis: int = 0) -> Tensor:
         return torch.stack(tensors, axis + 1).flatten(axis, axis + 1) if gated else torch.cat(tensors, axis)
 
-    weights: list = [part.weight for part in parts]
-    weight: Weight
-    if isinstance(first.weight, Int4Weight):
-        words, groups = joined([w.words for w in weights]), joined([w.groups for w in weights], 1)
-        weight = replace(first.weight, words=words, groups=groups)
-    else:
-        weight = joined(weights)
+    weight = _from_rows([part.weight for part in parts], joined)
     bias = None if first.bias is None else joined([part.bias for part in parts])
     return replace(first, weight=weight, bias=bias, gated=gated)
 
 
+def _from_rows(weights: list, arrange: Callable[[list[Tensor], int], Tensor]) -> Weight:
+    """One weight from the rows of alike ones. `arrange` gets the same tensor of each, and the axis of its outputs."""
+    first = weights[0]
+    if isinstance(first, Int4Weight):
+        words, groups = arrange([w.words for w in weights], 0), arrange([w.groups for w in weights], 1)
+        return replace(first, words=words, groups=groups)
+    if isinstance(first, Fp8Weight):  # as bytes, which every device can move
+        values = arrange([w.values.view(torch.uint8) for w in weights], 0).view(first.DTYPE)
+        return replace(first, values=values, scales=arrange([w.scales for w in weights], 1))
+    return arrange(weights, 0)
+
+
 def _alike(a: Linear, b: Linear) -> bool:
-    if getattr(a.weight, "group_size", None) != getattr(b.weight, "group_size", None):
+    if any(getattr(a.weight, name, None) != getattr(b.weight, name, None) for name in ("format", "group_size")):
         return False
     return a.order is b.order if a.order is None or b.order is None else torch.equal(a.order, b.order)

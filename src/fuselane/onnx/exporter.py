@@ -13,14 +13,13 @@ from torch import Tensor
 import fuselane
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.folder import TOKENIZER_FILES
-from fuselane.checkpoint.formats import weight_format
 from fuselane.engine import arguments
 from fuselane.engine.engine import Engine
 from fuselane.engine.limits import Limits
 from fuselane.engine.runner import Runner, TorchRunner
 from fuselane.errors import ArgumentError, CheckpointError
 from fuselane.onnx.folder import DATA, FORMAT, GRAPH, Export, activation_type, is_export
-from fuselane.onnx.options import placement
+from fuselane.onnx.options import check_format, placement
 from fuselane.onnx.runner import OnnxRunner
 from fuselane.staging import staged
 
@@ -56,17 +55,17 @@ def export(
     chosen, _ = placement(dtype, _CPU)
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
     context = checkpoint.config.max_context if max_context is None else arguments.whole("max_context", max_context)
+    held = check_format(checkpoint.format(weights))
     with staged(output) as path:
         llama = checkpoint.load(weights, chosen, _CPU, context)
-        weights = weights if checkpoint.scheme is None else "int4"
-        activations = activation_type(weights, chosen)
+        activations = activation_type(held, chosen)
         path.mkdir()
         onnx_ir.save(build(llama, int8=activations == torch.int8), path / GRAPH, external_data=DATA)
         for name in _KEPT_FILES:
             if checkpoint.folder is not None and (checkpoint.folder.path / name).is_file():
                 shutil.copyfile(checkpoint.folder.path / name, path / name)
         size = (path / DATA).stat().st_size
-        result = Export(path, llama.config, checkpoint.end_tokens, chosen, weights, size)
+        result = Export(path, llama.config, checkpoint.end_tokens, chosen, held, size)
 
         limits = Limits(min(context, 48), cache_tokens=1024, page_size=16, step_tokens=48)
         expected = _probe(TorchRunner(llama, limits), limits)
@@ -80,7 +79,7 @@ def export(
 
 def cached_export(checkpoint: Checkpoint, weights: str | None, dtype: torch.dtype) -> Export:
     """Export a checkpoint once. A change to its weights or settings makes it another checkpoint."""
-    weight_format(weights)
+    check_format(checkpoint.format(weights))
     files = []
     if (folder := checkpoint.folder) is not None:
         files = [*folder.weight_files(), *sorted(file for file in folder.path.glob("*.json") if file.is_file())]

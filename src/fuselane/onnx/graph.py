@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuselane
-from fuselane.kernels.problems import Norm
+from fuselane.kernels.problems import Int4Weight, Norm
 from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.onnx import nbits
 from fuselane.onnx.folder import cache_names, padded_head_dim
 from fuselane.onnx.head import FloatHead, Int8Head
+from fuselane.onnx.options import check_format
 from fuselane.onnx.writer import Writer
 
 
@@ -120,6 +121,8 @@ class _Builder(Writer):
         if isinstance(weight, Tensor):
             y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), transB=1)
         else:
+            check_format(weight.format)
+            assert isinstance(weight, Int4Weight)
             tensors = nbits.store(self, name, weight, rows)
             y = nbits.product(self, x, tensors, weight.shape, weight.group_size, self.int8)
         if linear.bias is not None:  # apart, as not every provider's MatMulNBits takes one

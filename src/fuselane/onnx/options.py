@@ -33,6 +33,15 @@ def _cuda_refusal(dtype: torch.dtype) -> str | None:
     return None if dtype == torch.float16 else "the CUDA provider's attention has no float32; export in float16"
 
 
+def check_format(name: str | None) -> str | None:
+    if name not in (None, "int4"):
+        raise UnsupportedError(
+            f"{name} weights do not run on ONNX Runtime, which takes float and INT4 ones; "
+            "use runtime='torch', or a float model with weights='int4'"
+        )
+    return name
+
+
 def check_fixed(export: Export, weights: str | None, dtype: torch.dtype) -> None:
     """An export's formats were chosen when it was written."""
     for name, asked, held in ("weights", weights or export.weights, export.weights), ("dtype", dtype, export.dtype):

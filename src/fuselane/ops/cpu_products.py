@@ -1,10 +1,13 @@
 """x @ weight.T on a CPU, where decoding is bound by how fast the weights stream through the cores."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.codebooks import levels
+from fuselane.kernels.problems import Fp8Weight, Int4Weight
 
 _CHUNK = 2**21  # weights unpacked at once; they are still in cache when they are used
 _UNIT_SCALE = 0x3C00  # a scale of 1 and an offset of 0, as two float16
@@ -47,19 +50,40 @@ def int4_product(x: Tensor, weight: Int4Weight) -> Tensor:
     wide = F.pad(x.float(), (0, padded - weight.inputs))
     # Codes unpack in the order in which they are stored, so x is put in that order instead.
     wide = wide.unflatten(1, (-1, 4, 4, 2)).permute(0, 1, 3, 4, 2).flatten(1).unflatten(1, (-1, size))
-    scales, zeros = weight.groups.float().unbind(2)  # [groups, outputs]
+    scales, *zeros = weight.groups.float().unbind(2)  # [groups, outputs]
 
     def part(words: Tensor, scales: Tensor) -> Tensor:
-        codes = _unpack(words).unflatten(1, (-1, size))
+        codes = (_look_up(words, weight.codebook) if weight.codebook else _unpack(words)).unflatten(1, (-1, size))
         if len(x) <= size // 8:  # each group's sum is scaled, as there are far fewer sums than weights
             return torch.bmm(wide.transpose(0, 1), codes.permute(1, 2, 0)).mul_(scales[:, None]).sum(0)
         return float_product(wide.flatten(1), codes.mul_(scales.T[..., None]).flatten(1))
 
     rows = max(_CHUNK // padded, len(x), 1)
     y = torch.cat(list(map(part, weight.words.split(rows), scales.split(rows, 1))), 1)
-    return y.addmm_(wide.sum(2), scales * zeros, alpha=-1).to(x.dtype)
+    return (y if weight.codebook else y.addmm_(wide.sum(2), scales * zeros[0], alpha=-1)).to(x.dtype)
+
+
+def fp8_product(x: Tensor, weight: Fp8Weight) -> Tensor:
+    """In fp32, whatever the dtype of x."""
+    (outputs, inputs), wide = weight.shape, x.float()
+    rows = max(_CHUNK // inputs, len(x), 1)
+    parts = [float_product(wide, weight.dequantize(slice(start, start + rows))) for start in range(0, outputs, rows)]
+    return torch.cat(parts, 1).to(x.dtype)
 
 
 def _unpack(words: Tensor) -> Tensor:
     """Every nibble as fp32, by the one vectorized unpacker that torch has. It wants a scale after each row."""
     return torch.ops.quantized.embedding_bag_4bit_unpack(F.pad(words, (0, 1), value=_UNIT_SCALE).view(torch.uint8))
+
+
+def _look_up(words: Tensor, codebook: str) -> Tensor:
+    """Every nibble's level, in the order of `_unpack`."""
+    pairs = _level_pairs(codebook).index_select(0, words.view(torch.uint8).flatten().int())
+    return pairs.view(torch.float32).view(len(words), -1)
+
+
+@cache
+def _level_pairs(codebook: str) -> Tensor:
+    """[256] int64: the two fp32 levels of each byte, the low nibble's first."""
+    table = levels(codebook, torch.device("cpu"))
+    return torch.stack([table.repeat(16), table.repeat_interleave(16)], 1).view(torch.int64).flatten()

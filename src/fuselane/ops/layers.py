@@ -1,5 +1,8 @@
 """A decoder layer's fused steps other than attention, each on the fastest backend that takes it."""
 
+import warnings
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -13,6 +16,8 @@ def linear(product: Product) -> Tensor:
         for name in backends.usable(product.x.device):
             layers = backends.load(name, "layers")
             if not layers.linear_refusals(product):
+                if name == "torch" and (reasons := product.kernel_limits()):
+                    _warn_slow(*reasons)
                 return layers.linear(product)
     return torch_layers.linear(product)
 
@@ -37,6 +42,12 @@ def attend(rotation: Rotation, problem: Attention, form: Form | None = None) -> 
         if layers.can_attend(problem):
             return layers.attend(rotation, problem)
     return operators.run(problem._replace(q=rotate(rotation).view(problem.q.shape)))[0]
+
+
+@cache
+def _warn_slow(reason: str) -> None:
+    message = f"fuselane's linear layers are on the slow PyTorch path: {reason}. INT4 and 16-bit weights have kernels"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _suits_kernels(x: Tensor) -> bool:

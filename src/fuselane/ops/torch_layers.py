@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight, Norm, Product, Rotation, Weight
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Rotation, Weight
 from fuselane.ops import cpu_products
+
+_GPU_CHUNK = 2**23  # weights widened at once, in about 100 MB
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
@@ -34,9 +36,27 @@ def linear(product: Product) -> Tensor:
 
 
 def _multiply(x: Tensor, weight: Weight) -> Tensor:
-    if isinstance(weight, Int4Weight):
-        return cpu_products.int4_product(x, weight) if x.is_cpu else F.linear(x, weight.dequantize())
-    return cpu_products.float_product(x, weight) if x.is_cpu else F.linear(x, weight)
+    if isinstance(weight, Tensor):
+        return cpu_products.float_product(x, weight) if x.is_cpu else F.linear(x, weight)
+    if x.is_cpu:
+        return (
+            cpu_products.fp8_product(x, weight)
+            if isinstance(weight, Fp8Weight)
+            else cpu_products.int4_product(x, weight)
+        )
+    return F.linear(x, weight.dequantize()) if weight.format == "int4" else widened_product(x, weight)
+
+
+def widened_product(x: Tensor, weight: Int4Weight | Fp8Weight) -> Tensor:
+    """For weights that dequantize to fp32: a few rows at a time, as the cache leaves no room for all of them.
+
+    It reads nothing on the host, so a CUDA graph can hold it.
+    """
+    outputs, inputs = weight.shape
+    y, step = x.new_empty(len(x), outputs), max(_GPU_CHUNK // inputs, 1)
+    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
+        y[:, rows] = F.linear(x, weight.dequantize(rows).to(x.dtype))
+    return y
 
 
 def rotate(rotation: Rotation, encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None) -> Tensor:

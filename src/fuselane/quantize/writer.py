@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fuselane.checkpoint.folder import INDEX, TOKENIZER_FILES, WEIGHTS, Folder
 from fuselane.checkpoint.layout import head_norms, projections
-from fuselane.checkpoint.packed.compressed_tensors import settings_for, tensors_for
+from fuselane.checkpoint.packed.pack_quantized import settings_for, tensors_for
 from fuselane.model.config import ModelConfig
 from fuselane.model.llama import Layer
 

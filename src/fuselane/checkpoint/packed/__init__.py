@@ -1,13 +1,19 @@
-"""Checkpoints that are stored in 4 bits. Each maker's format has a Scheme, and all are read into an Int4Weight."""
+"""Quantized checkpoints. Each maker's format has a Scheme, which gives an Int4Weight or an Fp8Weight."""
 
 from fuselane.checkpoint.config import Fields, refuse_unless
 from fuselane.checkpoint.folder import Folder
 from fuselane.checkpoint.packed.awq import Awq
+from fuselane.checkpoint.packed.bitsandbytes import Bitsandbytes
 from fuselane.checkpoint.packed.compressed_tensors import CompressedTensors
 from fuselane.checkpoint.packed.gptq import Gptq
 from fuselane.checkpoint.packed.scheme import Scheme, section
 
-_SCHEMES: dict[str, type[Scheme]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors}
+_SCHEMES: dict[str, type[Scheme]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "bitsandbytes": Bitsandbytes,
+}
 # Where the makers kept their settings before config.json had a place for them.
 _OLD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 

@@ -5,24 +5,14 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
-from fuselane.checkpoint.packed.scheme import (
-    WORDS,
-    Grid,
-    Scheme,
-    Spec,
-    Unpacked,
-    group_size,
-    nibbles,
-    pattern,
-    require,
-    words_for,
-)
+from fuselane.checkpoint.packed.integer import WORDS, Grid, IntegerScheme, Unpacked, group_size, nibbles, words_for
+from fuselane.checkpoint.packed.scheme import Spec, pattern, require
 
 
-class Awq(Scheme):
+class Awq(IntegerScheme):
     """Codes and zero points are both packed along the outputs."""
 
-    CODES = "qweight"
+    MARKS = ("qweight",)
 
     def __init__(self, settings: Fields):
         require(settings, bits=(4,), w_bit=(4,), version=("gemm",), format=("gemm",), checkpoint_format=("gemm",))

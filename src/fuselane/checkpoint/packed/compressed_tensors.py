@@ -1,102 +1,53 @@
-"""compressed-tensors' "pack-quantized" W4A16: what llm-compressor writes, and what `fuselane quantize` does."""
+"""compressed-tensors checkpoints, in which each config group has a format of its own."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
-from fuselane.checkpoint.packed.scheme import (
-    INDICES,
-    WORDS,
-    Grid,
-    Scheme,
-    Spec,
-    Unpacked,
-    group_size,
-    nibbles,
-    pattern,
-    require,
-    section,
-    words_for,
-)
+from fuselane.checkpoint.packed import float_quantized, pack_quantized
+from fuselane.checkpoint.packed.scheme import Layout, Scheme, StoredModule, pattern, require, rule_for, section
 from fuselane.errors import CheckpointError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.problems import Weight
 
-_FORMAT = "pack-quantized"
+_FORMATS = (pack_quantized.FORMAT, *float_quantized.FORMATS)
+_MIXED = "mixed-precision"
 
 
 class CompressedTensors(Scheme):
-    """Codes are packed along the inputs and zero points along the outputs. Both are signed and stored plus 8."""
-
-    CODES = "weight_packed"
+    MARKS = ("weight_packed", "weight_scale")
 
     def __init__(self, settings: Fields):
-        require(settings, format=(_FORMAT, "mixed-precision"), kv_cache_scheme=(), transform_config=({},))
+        require(settings, format=(*_FORMATS, _MIXED), kv_cache_scheme=(), transform_config=({},))
         require({"sparsity_config": section(settings, "sparsity_config").get("format")}, sparsity_config=("dense",))
-        groups, grids = section(settings, "config_groups"), dict[str, Grid]()
+        groups, schemes = section(settings, "config_groups"), dict[str, Scheme]()
         for group in (section(groups, name) for name in groups):
             if not isinstance(targets := group.get("targets"), list):
                 raise CheckpointError(
                     f"config.json: quantization_config's targets must be a list, not {targets!r:.200}"
                 )
-            grids |= dict.fromkeys(map(str, targets), _grid(group))
+            schemes |= dict.fromkeys(map(str, targets), _scheme(group, settings.get("format")))
         # A module's own name outranks a pattern, which outranks its class.
-        ranked = sorted(grids, key=lambda target: (target == "Linear", target.startswith("re:"), target))
-        self.rules = [(_pattern(target), grids[target]) for target in ranked]
+        ranked = sorted(schemes, key=lambda target: (target == "Linear", target.startswith("re:"), target))
+        self.rules = [(_pattern(target), schemes[target]) for target in ranked]
+        self.format = "+".join(sorted({scheme.format for scheme in schemes.values()})) or "int4"
 
-    def specs(self, grid: Grid, outputs: int, inputs: int) -> dict[str, Spec]:
-        groups = grid.groups(inputs)
-        return {
-            "weight_packed": Spec((outputs, words_for(inputs)), WORDS),
-            "weight_scale": Spec((outputs, groups)),
-            "weight_shape": Spec((2,), INDICES, required=False),
-            "weight_g_idx": Spec((inputs,), INDICES, required=grid.act_order),
-        } | ({} if grid.symmetric else {"weight_zero_point": Spec((words_for(outputs), groups), WORDS)})
+    def layout(self, module: str, stored: StoredModule, outputs: int, inputs: int) -> Layout:
+        return rule_for(module, self.rules).layout(module, stored, outputs, inputs)
 
-    def unpack(self, module: str, tensors: Mapping[str, Tensor]) -> Unpacked:
-        scales, words = tensors["weight_scale"], tensors.get("weight_zero_point")
-        zeros = torch.full_like(scales, 8, dtype=torch.uint8) if words is None else nibbles(words.T).T[: len(scales)]
-        return Unpacked(nibbles(tensors["weight_packed"]), scales, zeros, tensors.get("weight_g_idx"))
+    def read(
+        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+    ) -> tuple[Weight, Tensor | None]:
+        return rule_for(module, self.rules).read(module, tensors, inputs, dtype)
 
 
-def settings_for(size: int) -> dict[str, Any]:
-    """The quantization_config of a model whose decoder is stored by `tensors_for`."""
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": size, "symmetric": False}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": _FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "format": _FORMAT, "weights": weights}},
-        "ignore": ["lm_head"],
-    }
-
-
-def tensors_for(weight: Int4Weight, rows: slice) -> dict[str, Tensor]:
-    """The module that is some rows of a fused matrix, in whole groups."""
-    codes, (scales, zeros) = weight.codes(rows), weight.groups[:, rows].unbind(2)
-    return {
-        "weight_packed": _words(codes),
-        "weight_scale": scales.T,
-        "weight_zero_point": _words(zeros.to(torch.uint8)).T,
-        "weight_shape": torch.tensor(codes.shape),
-    }
-
-
-def _words(codes: Tensor) -> Tensor:
-    codes = F.pad(codes, (0, -codes.shape[1] % 8))
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
-
-
-def _grid(group: Fields) -> Grid:
-    weights = section(group, "weights")
-    require(group, format=(_FORMAT,), input_activations=(), output_activations=())
-    require({"num_bits": 8, **weights}, type=("int",), num_bits=(4,), strategy=("group", "channel"), dynamic=(False,))
-    size = group_size(-1 if weights.get("strategy") == "channel" else weights.get("group_size"))
-    return Grid(size, bool(weights.get("symmetric", True)), weights.get("actorder") in ("group", "dynamic", True))
+def _scheme(group: Fields, default: str | None) -> Scheme:
+    require(group, format=_FORMATS)
+    name = (group.get("format") or default or _MIXED).lower()
+    floats = section(group, "weights").get("type") == "float" if name == _MIXED else name in float_quantized.FORMATS
+    return float_quantized.FloatQuantized(group) if floats else pack_quantized.PackQuantized(group)
 
 
 def _pattern(target: str) -> re.Pattern[str]:

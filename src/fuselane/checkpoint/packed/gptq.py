@@ -5,29 +5,26 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
-from fuselane.checkpoint.packed.scheme import (
+from fuselane.checkpoint.packed.integer import (
     INDICES,
     WORDS,
     Grid,
-    Scheme,
-    Spec,
+    IntegerScheme,
     Unpacked,
     group_size,
     nibbles,
-    pattern,
-    require,
-    section,
     words_for,
 )
+from fuselane.checkpoint.packed.scheme import Spec, pattern, require, section
 from fuselane.errors import CheckpointError
 
 _VERSIONS = ("gptq", "gptq_v2")
 
 
-class Gptq(Scheme):
+class Gptq(IntegerScheme):
     """Codes are packed along the inputs and zero points along the outputs. Version 1 stores zero points less one."""
 
-    CODES = "qweight"
+    MARKS = ("qweight",)
 
     def __init__(self, settings: Fields):
         require(settings, checkpoint_format=_VERSIONS, format=_VERSIONS, is_marlin_format=(False,))

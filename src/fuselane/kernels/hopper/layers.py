@@ -13,6 +13,8 @@ from fuselane.kernels.problems import Attention, Int4Weight, Product, Rotation
 
 def linear_refusals(product: Product) -> list[str]:
     x, weight = product.x, product.weight
+    if reasons := product.kernel_limits():
+        return reasons
     if x.dtype not in (torch.float16, torch.bfloat16):
         return [f"it takes float16 or bfloat16, not {x.dtype}"]
     if not isinstance(weight, Int4Weight) and len(x) > MOST_FLOAT_TOKENS:

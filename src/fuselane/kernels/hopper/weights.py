@@ -15,7 +15,7 @@ from fuselane.kernels.problems import Int4Weight, Weight
 def describe_weight(weight: Weight, rows: int, chunk: int) -> tuple[TensorDescriptor, TensorDescriptor | None]:
     """Descriptors for `rows` outputs by `chunk` inputs: of the matrix, and of its groups if it has any."""
     if not isinstance(weight, Int4Weight):
-        return describe(weight, [rows, chunk]), None
+        return describe(weight, [rows, chunk]), None  # type: ignore[arg-type]  # `linear_refusals` keeps FP8 away
     groups = describe(weight.packed_groups(), [chunk // weight.group_size, rows], swizzled=False)
     return describe(weight.words, [rows, chunk // 8]), groups
 

@@ -17,15 +17,15 @@ __all__ = ["linear", "linear_refusals", "rotate"]
 
 
 def linear_refusals(product: Product) -> list[str]:
-    if product.x.dtype in (torch.float16, torch.bfloat16, torch.float32):
-        return []
-    return [f"it takes float16, bfloat16 or float32, not {product.x.dtype}"]
+    known = product.x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return product.kernel_limits() if known else [f"it takes float16, bfloat16 or float32, not {product.x.dtype}"]
 
 
 def linear(product: Product) -> Tensor:
     x, weight, residual = normalize(product.x, product.norm), product.weight, product.residual
     if isinstance(weight, Int4Weight):
         return _int4_linear(x, weight, product)
+    assert isinstance(weight, Tensor)
     if product.gated:
         return apply_gate(torch.nn.functional.linear(x, weight, product.bias), residual)
     if residual is None:

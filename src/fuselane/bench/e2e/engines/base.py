@@ -37,7 +37,7 @@ class Setup:
 
     @property
     def weight_format(self) -> str:
-        return self.weights or (name_of(self.dtype) if self.checkpoint.scheme is None else "int4")
+        return self.weights or self.checkpoint.format(None) or name_of(self.dtype)
 
     def random_config(self) -> Row:
         """The content of config.json, for a model that has no stored weights."""

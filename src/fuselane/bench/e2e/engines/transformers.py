@@ -57,7 +57,7 @@ class Transformers(Engine):
         backend = self.model.config._attn_implementation + " flash" * self._holds_sdpa
         packages = ["transformers", *["bitsandbytes"] * bool(self.setup.weights), *["flash-attn"] * ("2" in backend)]
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
-        is_packed = not all(x.is_floating_point() for x in self.model.parameters())  # it unpacks some stored formats
+        is_packed = any(map(_is_packed, self.model.parameters()))  # it unpacks some stored formats
         return {
             "weights": self.setup.weight_format if is_packed else name_of(self.model.dtype),
             "backend": backend,
@@ -103,6 +103,11 @@ def _load(setup: Setup, attention: str) -> Any:
         if setup.weights is not None:  # it quantizes only while it loads
             model = type(model).from_pretrained(None, config=config, state_dict=model.state_dict(), **options)
     return (model if setup.weights else model.to(setup.device)).eval()
+
+
+def _is_packed(parameter: Tensor) -> bool:
+    """FP8 counts as floating point, and bitsandbytes may store its codes as any type."""
+    return not parameter.is_floating_point() or parameter.itemsize == 1 or hasattr(parameter, "quant_state")
 
 
 def _bitsandbytes(setup: Setup) -> Any:

@@ -112,8 +112,8 @@ def _options(setup: Setup) -> Row:
         cache = setup.cache_tokens * KVCache.bytes_per_token(setup.checkpoint.config, setup.dtype)
         options |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.01}
     if (folder := setup.checkpoint.folder) is not None:
-        if setup.weights == "int4" and setup.checkpoint.scheme is None:
-            raise UnsupportedError("vLLM reads INT4 only as stored; give a quantized model, or use vllm:stored")
+        if setup.weights == "int4" and setup.checkpoint.format(None) != "int4":
+            raise UnsupportedError("vLLM reads INT4 only as stored; give an INT4 model, or use vllm:stored")
         return options | {"model": str(folder.path)}
     config = setup.random_config()
     if setup.weights == "int4":

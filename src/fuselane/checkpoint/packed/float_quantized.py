@@ -1,0 +1,69 @@
+"""compressed-tensors' FP8 weights, for one of a checkpoint's config groups."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fuselane.checkpoint.config import Fields, refuse_unless
+from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, require, section
+from fuselane.errors import CheckpointError
+from fuselane.kernels.problems import Fp8Weight
+from fuselane.model import fp8
+
+FORMATS = ("float-quantized", "naive-quantized")  # the same tensors; the first has settings for activations too
+_WHOLE = 1 << 30  # as a side of a block
+
+
+class FloatQuantized(Scheme):
+    """Every strategy is a grid of blocks with a scale each, of which the last row and column may be cut short.
+
+    Rounding the activations to FP8 only serves an FP8 product. They keep the model's dtype where there is none, so
+    their settings and stored scales are checked, and not held.
+    """
+
+    format = "fp8"
+
+    def __init__(self, group: Fields):
+        weights, activations = section(group, "weights"), section(group, "input_activations")
+        require(group, output_activations=())
+        require({"type": "int", **weights}, type=("float",), num_bits=(8,), symmetric=(True,), dynamic=(False,))
+        require(weights, strategy=("tensor", "channel", "group", "block"), actorder=(False, "weight", "static"))
+        if activations:
+            for name, value in {"type": "float", "num_bits": 8, "symmetric": True}.items():
+                label = f"quantization_config.input_activations.{name}"
+                refuse_unless({label: {"type": "int", **activations}.get(name)}, label, (value,))
+        self.block = _block(weights)
+        self.static_inputs = bool(activations) and not activations.get("dynamic")
+
+    def layout(self, module: str, stored: StoredModule, outputs: int, inputs: int) -> Layout:
+        def single(name: str, required: bool) -> Spec:
+            """One number is stored with or without an axis."""
+            return Spec(() if (spec := stored.spec(name)) and not spec.shape else (1,), required=required)
+
+        grid = -(-outputs // self.block[0]), -(-inputs // self.block[1])
+        scales = single("weight_scale", True) if self.block == (_WHOLE, _WHOLE) else Spec(grid)
+        specs = {"weight": Spec((outputs, inputs), ("F8_E4M3",)), "weight_scale": scales}
+        if self.static_inputs:
+            specs["input_scale"] = single("input_scale", False)
+        return Layout(specs, lambda _: fp8.matrix_bytes(outputs, inputs, grid[1]))
+
+    def read(
+        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+    ) -> tuple[Fp8Weight, None]:
+        values, (height, width) = tensors["weight"].clone(), self.block  # the stored tensor may map its file
+        scales = torch.atleast_2d(finite_scales(module, tensors["weight_scale"], torch.float32))
+        by_row = scales[torch.arange(len(values), device=values.device) // height]
+        return Fp8Weight(values, by_row.T.contiguous(), min(width, inputs)), None
+
+
+def _block(weights: Fields) -> tuple[int, int]:
+    """The outputs and inputs that share a scale."""
+    size = weights.get("group_size")
+    strategy = (weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")).lower()
+    blocks = {"tensor": [_WHOLE, _WHOLE], "channel": [1, _WHOLE], "group": [1, size]}
+    match blocks.get(strategy, weights.get("block_structure")):
+        case [int(height), int(width)] if 0 < height <= _WHOLE and 0 < width <= _WHOLE:
+            return height, width
+    name, wanted = ("group_size", "a size") if strategy == "group" else ("block_structure", "two sizes")
+    raise CheckpointError(f"config.json: quantization_config.{name} must be {wanted}, not {weights.get(name)!r:.200}")
