@@ -1,4 +1,4 @@
-"""Perplexity of `weights="int4"` at each group size, beside the unquantized model and bitsandbytes NF4.
+"""Perplexity of each `weights=` format, with INT4 at each group size, beside the unquantized model.
 
 Weights are quantized in --dtype. Every model then runs in fp32, so that the weights are the only difference.
 A checkpoint that is already quantized is measured as stored.
@@ -16,44 +16,38 @@ import torch.nn.functional as F
 from fuselane import LLM
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.config import DTYPES
-from fuselane.checkpoint.quantizer import LINEARS, Int4Quantizer
-from fuselane.kernels.problems import Int4Weight, Norm
+from fuselane.checkpoint.formats import weight_format
+from fuselane.checkpoint.quantizer import Int4Quantizer
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm
 from fuselane.model.batch import Batch, KVCache
-from fuselane.model.llama import Layer, Llama
+from fuselane.model.llama import Llama
 from fuselane.progress import progress
 
 WINDOWS, LENGTH = 8, 1024
-METHODS = ["stored", "nf4", *(f"int4-{size}" for size in Int4Weight.GROUP_SIZES)]
+METHODS = ["stored", "fp8", "nf4", *(f"int4-{size}" for size in Int4Weight.GROUP_SIZES)]
 
 
-def nf4(layer: Layer) -> Layer:
-    """As transformers applies it: blocks of 64, each with an fp32 scale."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    def rounded(linear):
-        return replace(linear, weight=dequantize_4bit(*quantize_4bit(linear.weight, blocksize=64, quant_type="nf4")))
-
-    return replace(layer, **{name: rounded(getattr(layer, name)) for name in LINEARS})
-
-
-def widened(part):
-    """Any part of a model, in fp32."""
-    if isinstance(part, Int4Weight):
-        return part.dequantize().float()
+def widened(part, dtype: torch.dtype):
+    """Any part of a model in fp32, after rounding its matrices as a model of `dtype` does."""
+    if isinstance(part, Int4Weight | Fp8Weight):
+        return part.dequantize().to(dtype).float()
     if isinstance(part, torch.Tensor):
         return part.float() if part.is_floating_point() else part
     if isinstance(part, Norm):
         return Norm(part.weight.float(), part.eps)
     names = getattr(part, "__dataclass_fields__", ())
-    return replace(part, **{name: widened(getattr(part, name)) for name in names}) if names else part
+    return replace(part, **{name: widened(getattr(part, name), dtype) for name in names}) if names else part
 
 
 def converted(model: Llama, method: str) -> Llama:
     if method.startswith("int4"):
         layers = map(Int4Quantizer(model.config, model.embedding, int(method.removeprefix("int4-"))), model.layers)
+    elif converter := weight_format(None if method == "stored" else method).converter:
+        layers = map(converter(model.config, model.embedding), model.layers)
     else:
-        layers = map(nf4, model.layers) if method == "nf4" else model.layers
-    return Llama(model.config, model.embedding.float(), [widened(layer) for layer in layers], widened(model.head))
+        layers = model.layers
+    wide = [widened(layer, model.dtype) for layer in layers]
+    return Llama(model.config, model.embedding.float(), wide, widened(model.head, model.dtype))
 
 
 def perplexity(model: Llama, windows: torch.Tensor, method: str) -> float:
