@@ -52,6 +52,13 @@ def test_each_engine_takes_its_own_4_bit_format(e2e, source):
     ]
 
 
+@pytest.mark.parametrize("weights", ["nf4", "fp8"])
+@pytest.mark.parametrize("source", [["=tiny"], ["--random", "=tiny"]], ids=["stored", "random"])
+def test_formats_with_no_kernel_are_timed_under_their_own_names(e2e, source, weights):
+    status, _, _ = e2e(*source, *SWEEP, "--weights", weights, "--csv", "rows.csv")
+    assert (status, [(row["weights"], row["status"]) for row in saved()]) == (0, [(weights, "ok")])
+
+
 def test_the_default_is_the_devices_suite(e2e):
     assert e2e("=tiny", "--repeats", "1", "--json", "rows.json")[0] == 0
     rows = json.loads(Path("rows.json").read_text())

@@ -39,11 +39,9 @@ def _multiply(x: Tensor, weight: Weight) -> Tensor:
     if isinstance(weight, Tensor):
         return cpu_products.float_product(x, weight) if x.is_cpu else F.linear(x, weight)
     if x.is_cpu:
-        return (
-            cpu_products.fp8_product(x, weight)
-            if isinstance(weight, Fp8Weight)
-            else cpu_products.int4_product(x, weight)
-        )
+        if isinstance(weight, Fp8Weight):
+            return cpu_products.fp8_product(x, weight)
+        return cpu_products.int4_product(x, weight)
     return F.linear(x, weight.dequantize()) if weight.format == "int4" else widened_product(x, weight)
 
 
