@@ -119,7 +119,8 @@ def test_an_interrupt_anywhere_frees_every_page_and_spares_other_calls(ahead):
             break
         except KeyboardInterrupt:
             interrupted += 1
-        list(paused)
+        with ThreadPoolExecutor(1) as other_thread:  # which would wait for ever for a lock left held
+            other_thread.submit(list, paused).result()
         assert bystander.tokens == alone([9, 9], 7)
         assert run(engine, requests) == [alone(*request) for request in requests]
         assert_idle(engine)

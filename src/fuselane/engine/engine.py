@@ -1,6 +1,5 @@
 """The loop: schedule a step, run it, record the one before."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator
 
@@ -12,6 +11,7 @@ from fuselane.engine.runner import Runner
 from fuselane.engine.scheduler import Scheduler, Step
 from fuselane.engine.scoring import Pair, Score, score
 from fuselane.engine.sequence import Sequence
+from fuselane.locks import Lock
 
 
 class Engine:
@@ -23,7 +23,7 @@ class Engine:
 
     def __init__(self, runner: Runner, limits: Limits):
         self.runner, self.limits = runner, limits
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._calls: dict[object, list[Sequence]] = {}
         self._scheduler: Scheduler | None = None
         self._in_flight: tuple[Step, Callable[[], list[int]]] | None = None
@@ -37,18 +37,9 @@ class Engine:
         for sequence in sequences:
             sequence.news = news
         try:
-            with self._lock:
-                scheduler = self._take_scheduler()
-                self._calls[call] = sequences
-                scheduler.add(sequences)
-                self._scheduler = scheduler
+            self._lock.run(self._open, call, sequences)
             while open_ones or news:
-                with self._lock:
-                    if not news:
-                        self._step()
-                    latest = news.copy()
-                    news.clear()
-                yield latest
+                yield self._lock.run(self._advance, news)
                 while open_ones and open_ones[0].done:
                     open_ones.popleft()
         finally:
@@ -61,20 +52,37 @@ class Engine:
 
         Rows are numbered through all the texts in order, and the slice says which of them a tensor holds.
         """
-        with self._lock:
-            self._scheduler = None  # this takes the whole cache
-            scheduler, done = Scheduler(self.limits), 0
-            scheduler.add(Sequence(text, len(text) + 1) for text in texts)
-            while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
-                for logits in self.runner.logits(step, np.arange(len(step.token_ids), dtype=np.int32)):
-                    read(slice(done, done + len(logits)), logits)
-                    done += len(logits)
+        self._lock.run(self._read_logits, texts, read)
 
     def score(self, pairs: list[Pair]) -> list[Score]:
         """How likely each continuation is after its context. Pairs that open alike share that work."""
-        with self._lock:
-            self._scheduler = None  # this takes the whole cache
-            scores = score(self.runner, self.limits, pairs)
+        return self._lock.run(self._score, pairs)
+
+    def _open(self, call: object, sequences: list[Sequence]) -> None:
+        scheduler = self._take_scheduler()
+        self._calls[call] = sequences
+        scheduler.add(sequences)
+        self._scheduler = scheduler
+
+    def _advance(self, news: list[Sequence]) -> list[Sequence]:
+        if not news:
+            self._step()
+        latest = news.copy()
+        news.clear()
+        return latest
+
+    def _read_logits(self, texts: list[list[int]], read: Callable[[slice, Tensor], None]) -> None:
+        self._scheduler = None  # this takes the whole cache
+        scheduler, done = Scheduler(self.limits), 0
+        scheduler.add(Sequence(text, len(text) + 1) for text in texts)
+        while step := scheduler.schedule():  # nothing grows, so nothing is preempted and the order holds
+            for logits in self.runner.logits(step, np.arange(len(step.token_ids), dtype=np.int32)):
+                read(slice(done, done + len(logits)), logits)
+                done += len(logits)
+
+    def _score(self, pairs: list[Pair]) -> list[Score]:
+        self._scheduler = None  # this takes the whole cache
+        scores = score(self.runner, self.limits, pairs)
         return [scores[pair] for pair in pairs]
 
     def _step(self) -> None:

@@ -1,15 +1,16 @@
 """CUDA graphs of the steps that are too short for the host to launch in time, each captured when it is first needed."""
 
 import gc
-import threading
 from collections.abc import Callable, Hashable
 
 import torch
 
+from fuselane.locks import Lock
+
 Work = Callable[[], None]
 MOST_TOKENS = 1024  # a longer step keeps a GPU busy for about as long as its launches take
 
-_capturing = threading.Lock()  # torch allows a process one capture at a time
+_capturing = Lock()  # torch allows a process one capture at a time
 
 
 def bucket(rows: int) -> int:
@@ -39,14 +40,14 @@ class Graphs:
         work, caller = prepare(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
         try:
-            with _capturing, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                work()  # a capture runs nothing, and can neither compile kernels nor set up cuBLAS
-                self._graphs[key] = self._capture(work)
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                self._graphs[key] = _capturing.run(self._capture, work)
         finally:
             caller.wait_stream(self._stream)
 
     def _capture(self, work: Work) -> torch.cuda.CUDAGraph:
         """Unlike torch.cuda.graph, this neither waits for the device nor empties the allocator's cache."""
+        work()  # a capture runs nothing, and can neither compile kernels nor set up cuBLAS
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other in self._graphs.values()), None)  # a pool dies with its last graph
         collecting = gc.isenabled()

@@ -3,18 +3,18 @@
 Every kernel leaves its counters at zero, so they are cleared once rather than by a launch before each use.
 """
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from fuselane.kernels.toolchain import current_stream
+from fuselane.locks import Lock
 
 _FOR_A_STREAM = 1 << 12
 _FOR_GRAPHS = 1 << 21
 
-_lock = threading.Lock()
+_lock = Lock()
 _of_stream: dict[tuple[torch.device, int], Tensor] = {}
 _stocks: list[Tensor] = []  # kept for good: captured graphs point into them
 _unclaimed: dict[torch.device, Tensor] = {}
@@ -34,15 +34,20 @@ def are_counters(tensor: Tensor) -> bool:
 def claim(count: int, device: torch.device) -> Tensor:
     """At least `count` counters."""
     if device.index is not None and count <= _FOR_A_STREAM:
-        with _lock:
-            if not torch._C._cuda_isCurrentStreamCapturing():
-                return _for_stream(device)
-            # Graphs may be replayed side by side on any streams, so each captured launch owns its counters.
-            count += -count % 4  # keeps the next claim aligned
-            if device in _unclaimed and len(_unclaimed[device]) >= count:
-                claimed, _unclaimed[device] = _unclaimed[device][:count], _unclaimed[device][count:]
-                return claimed
+        if (lasting := _lock.run(_claim_lasting, count, device)) is not None:
+            return lasting
     return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+def _claim_lasting(count: int, device: torch.device) -> Tensor | None:
+    if not torch._C._cuda_isCurrentStreamCapturing():
+        return _for_stream(device)
+    # Graphs may be replayed side by side on any streams, so each captured launch owns its counters.
+    count += -count % 4  # keeps the next claim aligned
+    if device not in _unclaimed or len(_unclaimed[device]) < count:
+        return None
+    claimed, _unclaimed[device] = _unclaimed[device][:count], _unclaimed[device][count:]
+    return claimed
 
 
 def _for_stream(device: torch.device) -> Tensor:

@@ -6,7 +6,6 @@ attention. Here a launch only writes the new addresses. The names and constants 
 
 import ctypes
 import struct
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
@@ -14,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fuselane.locks import Lock
 
 _SCALARS = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f"}
 _ELEMENTS = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # CUtensorMapDataType
@@ -106,24 +107,26 @@ class PackedLaunch:
         self._context, self._current = c_void_p(), c_void_p()
         _check(_cuda().cuCtxGetCurrent(ctypes.byref(self._context)))
         self._to_current = ctypes.byref(self._current)
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __call__(self, tensors: list[Tensor], stream: int) -> None:
+        _check(self._lock.run(self._launch, tensors, stream))
+
+    def _launch(self, tensors: list[Tensor], stream: int) -> int:
         cuda = _cuda()
-        with self._lock:
-            # Another device may be current, or none at all on a thread of autograd's.
-            cuda.cuCtxGetCurrent(self._to_current)
-            if foreign := self._current.value != self._context.value:
-                _check(cuda.cuCtxPushCurrent_v2(self._context))
-            status = 0
-            for pointer, place in self._pointers:
-                pointer.value = tensors[place].data_ptr()
-            for tensor_map, address, place in self._tensor_maps:
-                if (new := tensors[place].data_ptr()) != address.value:
-                    address.value = new
-                    status = status or cuda.cuTensorMapReplaceAddress(tensor_map, address)
-            self._config.stream = stream
-            status = status or cuda.cuLaunchKernelEx(*self._arguments)
-            if foreign:
-                cuda.cuCtxPopCurrent_v2(self._to_current)
-        _check(status)
+        # Another device may be current, or none at all on a thread of autograd's.
+        cuda.cuCtxGetCurrent(self._to_current)
+        if foreign := self._current.value != self._context.value:
+            _check(cuda.cuCtxPushCurrent_v2(self._context))
+        status = 0
+        for pointer, place in self._pointers:
+            pointer.value = tensors[place].data_ptr()
+        for tensor_map, address, place in self._tensor_maps:
+            if (new := tensors[place].data_ptr()) != address.value:
+                address.value = new
+                status = status or cuda.cuTensorMapReplaceAddress(tensor_map, address)
+        self._config.stream = stream
+        status = status or cuda.cuLaunchKernelEx(*self._arguments)
+        if foreign:
+            cuda.cuCtxPopCurrent_v2(self._to_current)
+        return status
