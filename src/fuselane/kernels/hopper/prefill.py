@@ -26,13 +26,14 @@ from fuselane.kernels.parts.tensors import locate
 from fuselane.kernels.parts.tiles import Extent, Tile, cut, find_tile, query_span
 from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
 from fuselane.kernels.problems import Attention
-from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
+from fuselane.kernels.toolchain import TRITON, admit_next_kernel, await_inputs, gpu_of, launch
 
+_HOLDS = TRITON < (3, 9)  # later ones bring ptxas 13, which copies held queries before every product, and so spills
 # By the largest head size that each serves, the end of a Shape. Each nearly fills shared memory and the registers.
 _SETTINGS = {
-    64: (4, 64, True, 3, 8, 8),
-    128: (3, 64, True, 2, 4, 4),
-    192: (2, 64, True, 2, 3, 2),
+    64: (4, 64, _HOLDS, 3, 8, 8),
+    128: (3, 64, _HOLDS, 2, 4, 4),
+    192: (2, 64, _HOLDS, 2, 3, 2),
     256: (2, 64, False, 1, 3, 2),
 }
 _BRIEF = gl.constexpr(256)  # keys. A tile with no more is over before a claim could return.

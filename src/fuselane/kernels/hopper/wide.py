@@ -66,21 +66,21 @@ def _scaled(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _may_pass(scores: gl.tensor, limit: gl.tensor) -> gl.tensor:
-    """Positive floats order as their bits do, and only integers have a maximum of three operands."""
-    largest = gl.max(_by_thread(scores.to(gl.int32, bitcast=True)), 2)
-    bits = gl.where(limit > 0, limit.to(gl.int32, bitcast=True), -(1 << 31))
-    return any_in_warp(largest >= relabel(bits, gl.SliceLayout(1, largest.type.layout))[:, None])
+def _ceiling(scores: gl.tensor) -> gl.tensor:
+    """[64, 4]: each thread's largest score, or 0 if that is more.
+
+    Positive floats order as their bits do, and only integers have a maximum of three operands.
+    """
+    return gl.maximum(gl.max(_by_thread(scores.to(gl.int32, bitcast=True)), 2), 0).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
 def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
     """The block's weights, and the state for them. Each row decides for itself, so no other affects its bits."""
     sums, peak, totals = state
-    limit = (peak + _MARGIN) * (1 / scale)
-    if _may_pass(scores, limit):
-        largest = relabel(gl.max(scores, 1), peak.type.layout)
-        raised = gl.where(largest > limit, largest * scale, peak)
+    if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + _MARGIN)[:, None]):
+        largest = relabel(gl.max(scores, 1), peak.type.layout) * scale
+        raised = gl.where(largest > peak + _MARGIN, largest, peak)
         decay = gl.exp2(peak - raised)
         sums, peak, totals = [_scaled(part, decay) for part in sums], raised, _scaled(totals, decay)
     weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
