@@ -51,13 +51,13 @@ def compile_all(function, *arguments, spilled_bytes=0, parks=False):
     return resources(kernels[-1])
 
 
-def attention(layout, dim, dtype):
-    q, k = floats(2, 512, 12, dim, dtype=dtype), floats(2, 512, 3, dim, dtype=dtype)
-    cache = {"right": 0, "page_table": ints(2, 9), "kv_lens": ints(2)}
+def attention(layout, dim, dtype, batch=2, length=512):
+    q, k = floats(batch, length, 12, dim, dtype=dtype), floats(batch, length, 3, dim, dtype=dtype)
+    cache = {"right": 0, "page_table": ints(batch, 2 + length // 64), "kv_lens": ints(batch)}
     return {
         "dense": Attention(q, k, k),
-        "ragged": Attention(q[:1], k[:1], k[:1], ints(3), ints(3), left=5, right=0, return_lse=True),
-        "paged": Attention(q[:1], k[:, :64], k[:, :64], cu_seqlens_q=ints(3), **cache),
+        "ragged": Attention(q[:1], k[:1], k[:1], ints(batch + 1), ints(batch + 1), left=5, right=0, return_lse=True),
+        "paged": Attention(q[:1], k[:, :64], k[:, :64], cu_seqlens_q=ints(batch + 1), **cache),
         "decode": Attention(q[:, :1], k[:, :16], k[:, :16], left=99, **cache),
     }[layout]
 
@@ -78,6 +78,20 @@ def test_attention(backend, layout, dim, dtype):
     kernels, problem = backends.load(backend, "attention"), attention(layout, dim, dtype)
     assert not kernels.refusals(problem)
     assert compile_all(kernels.forward, problem, parks=backend == "portable" and dim == 256).matrix_instructions
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+@pytest.mark.parametrize(("layout", "dim"), [("dense", 128), ("ragged", 128), ("paged", 64), ("decode", 128)])
+def test_a_new_length_or_batch_compiles_nothing(backend, layout, dim):
+    kernels, compiled = backends.load(backend, "attention"), []
+    for sizes in (2, 512), (1, 65), (3, 1001), (16, 4096), (1, 33333):
+        problem = attention(layout, dim, torch.bfloat16, *sizes)
+        with compiling_for(H100) as launched:
+            kernels.forward(problem)
+            if layout == "dense":
+                kernels.backward(problem, Backward(*problem._replace(return_lse=True).new_results(), problem.q))
+        compiled.append([kernel.hash for kernel in launched])
+    assert all(each == compiled[0] for each in compiled)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(80, 80), (192, 128)])

@@ -70,7 +70,7 @@ def groups(request, monkeypatch):
 def test_tiles_of_every_size(on_hopper, groups, layout, dim):
     """Each processor gets several tiles, and the groups of a tile see different blocks of keys, or none."""
     rng = random.Random(f"{groups} {layout} {dim}")
-    for window in (700, 700), (700, 0), (rng.randint(0, 200), rng.randint(0, 70)):
+    for window in None, (700, 0), (rng.randint(0, 200), rng.randint(0, 70)):
         pairs = [(length(rng, 600), length(rng, 600)) for _ in range(24)]
         pairs = [(rng.randint(300, 600), rng.randint(100, 600))] * 12 if layout == "dense" else pairs
         on_hopper.check(layout, [on_hopper.qkv(*pair, heads=(12, 12), dim=dim) for pair in pairs], window=window)
@@ -80,9 +80,10 @@ def test_tiles_of_every_size(on_hopper, groups, layout, dim):
     ("dim", "value_dim"),
     [(8, 8), (40, 40), (96, 96), (112, 112), (160, 160), (192, 192), (232, 232), (192, 128), (64, 200)],
 )
-def test_heads_that_are_no_power_of_two(on_hopper, dim, value_dim):
+@pytest.mark.parametrize("causal", [False, True])
+def test_heads_that_are_no_power_of_two(on_hopper, dim, value_dim, causal):
     sequences = [on_hopper.qkv(333, 401, heads=(24, 8), dim=dim, value_dim=value_dim) for _ in range(6)]
-    on_hopper.check("dense", sequences, causal=True)
+    on_hopper.check("dense", sequences, causal=causal)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -65,7 +65,7 @@ def _flash() -> Iterator[Case]:
 
 def _seeded() -> Iterator[Case]:
     """40 shapes that no kernel is tuned on. The lengths are odd, so no tile divides them."""
-    draw = random.Random(0).random  # the one method whose values Python keeps from version to version
+    draw = random.Random(1).random  # the one method whose values Python keeps from version to version
 
     def between(low: int, high: int) -> int:
         return round(low * (high / low) ** draw())

@@ -26,12 +26,13 @@ from fuselane.kernels.parts.splits import (
     start_walk,
     take_segment,
 )
-from fuselane.kernels.parts.tensors import Strided, load_queries, padded, strided
-from fuselane.kernels.parts.tiles import Extent, Tile, cut
+from fuselane.kernels.parts.tensors import Strided, load_queries, offset, padded, prefetch_rows, strided
+from fuselane.kernels.parts.tiles import Extent, Tile, clamp, cut
 from fuselane.kernels.parts.visibility import Window, reach, window_of
 from fuselane.kernels.problems import Attention, Rotation
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch, prefetch
 
+_ANTICIPATED = gl.constexpr(2)  # blocks
 _MERGE = gl.constexpr(1)  # a merge takes about as long as this many blocks
 # This is over half a processor's shared memory. So no processor gets two programs, however the kernel before this one
 # was placed, and the kernels after it find one place on each.
@@ -66,7 +67,7 @@ def forward(problem: Attention, rotation: Rotation | None = None) -> tuple[torch
         _decode,
         programs,
         q.device,
-        *(strided(q), *describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
+        *(strided(q), strided(k), strided(v), *describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
         *(results, table, problem.kv_lens, segment_scratch(problem, programs, padded_dim)),
         (None,) if rotation is None else (rotation.turns, rotation.slots, k, v, *head_norms(rotation)),
         *cut(problem, 64, problem.group).extent,
@@ -81,18 +82,48 @@ def forward(problem: Attention, rotation: Rotation | None = None) -> tuple[torch
 
 
 @gluon.jit
+def _start(extent: Extent, kv_lens: gl.tensor, bounds: gl.tuple, GUESS: gl.constexpr = False) -> Walk:
+    in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_SEQUENCES // 32], [32], [gl.num_warps()], [0])
+    return start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, bounds, KEYS, _MERGE, GUESS)
+
+
+@gluon.jit
+def _anticipate(
+    caches: gl.tuple, paging: gl.tuple, extent: Extent, kv_lens: gl.tensor, bounds: gl.tuple, SHAPE: gl.constexpr
+) -> None:
+    """Bring the first blocks into L2 while the kernel before this one ends.
+
+    That kernel may yet write the lengths and the table. So they are only a guess, and must not stay in L1.
+    """
+    walk = _start(extent, kv_lens, bounds, GUESS=True)
+    if walk.at < walk.stop:
+        tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS, GUESS=True)
+        blocks = gl.where(tile.keys > 0, gl.minimum(segment.blocks, _ANTICIPATED), 0)
+        for block in range(segment.first_block, segment.first_block + blocks):
+            key = gl.minimum(block * KEYS + gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [1], [0])), tile.keys - 1)
+            if SHAPE.page is None:
+                page = tile.sequence
+            else:
+                entry = paging[0] + tile.sequence.to(gl.int64) * paging[1] + key // SHAPE.page
+                page, key = clamp(gl.load(entry, cache_modifier=".cg"), 0, paging[2] - 1), key % SHAPE.page
+            prefetch_rows(caches[0], offset(caches[0], page, key, tile.pack), SHAPE.dim)
+            prefetch_rows(caches[1], offset(caches[1], page, key, tile.pack), SHAPE.value_dim)
+
+
+@gluon.jit
 def _produce(
     streams: gl.tuple,
     sources: gl.tuple,
     paging: gl.tuple,
-    walk: Walk,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
     SHAPE: gl.constexpr,
     NEW: gl.constexpr,
 ) -> None:
-    turn = 0
+    if not NEW:
+        await_inputs()
+    walk, turn = _start(extent, kv_lens, bounds), 0
     while walk.at < walk.stop:
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
         cached = Tile(tile.sequence, tile.q_start, tile.queries, tile.k_start, tile.keys - NEW, tile.pack, tile.block)
@@ -142,7 +173,6 @@ def _consume(
     results: gl.tuple,
     scratch: gl.tuple,
     options: Options,
-    walk: Walk,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
@@ -152,7 +182,9 @@ def _consume(
     DIM: gl.constexpr = SHAPE.padded_dim
     flat: gl.constexpr = gl.SliceLayout(1, parts_layout(DIM))
     scale = softmax_scale(options)
-    turn = 0
+    if new[0] is None:
+        await_inputs()
+    walk, turn = _start(extent, kv_lens, bounds), 0
     while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
         row, column = gl.arange(0, ROWS, gl.SliceLayout(1, flat)), gl.arange(0, DIM, gl.SliceLayout(0, flat))
@@ -195,6 +227,8 @@ def _merge_indices(ROWS: gl.constexpr, DIM: gl.constexpr) -> tuple:
 @gluon.jit(do_not_specialize=[*Extent._fields, "k_step", "v_step", "pages", "table_stride", "left", "right"])
 def _decode(
     q: Strided,
+    k_cache: Strided,
+    v_cache: Strided,
     k: gl.tensor,
     k_step: gl.tensor,
     v: gl.tensor,
@@ -224,16 +258,23 @@ def _decode(
     streams = open_stream(k.dtype, STAGES, KEYS, DIM, 1), open_stream(k.dtype, STAGES, KEYS, DIM, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
-    NEW: gl.constexpr = 0 if new[0] is None else 1
+    bounds = left, right
     if new[0] is None:
-        await_inputs()
-    in_every_warp: gl.constexpr = gl.BlockedLayout([MOST_SEQUENCES // 32], [32], [WARPS], [0])
-    walk = start_walk(gl.arange(0, MOST_SEQUENCES, in_every_warp), extent, kv_lens, (left, right), KEYS, _MERGE)
-    gl.warp_specialize(
-        [
-            (_consume, (streams, q, new, results, scratch, options, walk, extent, kv_lens, (left, right), SHAPE)),
-            (_produce, (streams, sources, paging, walk, extent, kv_lens, (left, right), SHAPE, NEW)),
-        ],
-        [1],
-        [32 if NEW else 56],
-    )
+        gl.warp_specialize(
+            [
+                (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
+                (_produce, (streams, sources, paging, extent, kv_lens, bounds, SHAPE, 0)),
+                (_anticipate, ((k_cache, v_cache), paging, extent, kv_lens, bounds, SHAPE)),
+            ],
+            [1, 1],
+            [56, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
+                (_produce, (streams, sources, paging, extent, kv_lens, bounds, SHAPE, 1)),
+            ],
+            [1],
+            [32],
+        )

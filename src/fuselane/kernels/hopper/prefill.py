@@ -34,16 +34,17 @@ _SETTINGS = {
     64: (4, 64, _HOLDS, 3, 8, 8),
     128: (3, 64, _HOLDS, 2, 4, 4),
     192: (2, 64, _HOLDS, 2, 3, 2),
-    256: (2, 64, False, 1, 3, 2),
+    256: (2, 64, False, 1, 2, 2),
 }
-_BRIEF = gl.constexpr(256)  # keys. A tile with no more is over before a claim could return.
+_LONG_BLOCKS = 3, 128, False, 2, 2, 2
+_BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
 _NOTES = gl.constexpr(len(Tile._fields) + 3)
 
 
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, table, group = problem.q, problem.k, problem.v, problem.page_table, problem.group
     pack = min(group & -group, 16)  # boxes are powers of two
-    settings = next(settings for dim, settings in _SETTINGS.items() if problem.widest <= dim)
+    settings = _settings(problem)
     shape = Shape(q.shape[3] + -q.shape[3] % 16, v.shape[3] + -v.shape[3] % 16, pack, problem.page, *settings)
     box_keys, processors = min(problem.page or shape.keys, shape.keys), gpu_of(q.device).processors
     groups = min(range(1, shape.consumers + 1), key=lambda groups: _duration(problem, pack, groups, processors))
@@ -66,10 +67,18 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     return out, lse
 
 
+def _settings(problem: Attention) -> tuple[int, int, bool, int, int, int]:
+    """Long blocks save instructions, but waste more on a diagonal, and leave no registers for options or pages."""
+    extras = problem.left, problem.right, problem.page, problem.softcap, problem.alibi_slopes, problem.seed
+    if 64 < problem.widest <= 128 and all(extra is None for extra in extras):
+        return _LONG_BLOCKS
+    return next(settings for dim, settings in _SETTINGS.items() if problem.widest <= dim)
+
+
 def _duration(problem: Attention, pack: int, groups: int, processors: int) -> float:
     """Roughly, with tiles of so many groups. Larger tiles are more efficient, but may leave processors idle."""
     batch, queries, heads, _ = problem.q.shape
-    waves = batch * heads // pack * ceil(queries * pack / (64 * groups)) / processors
+    waves = batch * heads // pack * ceil(queries * pack / 64) / groups / processors
     # Causal or ragged tiles are half as long as the longest, on average, and fill the last wave between them.
     uneven = problem.right is not None or problem.cu_seqlens_q is not None
     return (groups + 0.8) * (max(waves / 2, 1) if uneven else ceil(waves))
@@ -195,7 +204,6 @@ def _consume(
         tma.store_wait(0)
         release(shared.q.channel, turn)
         # Those who had no group are first in line for the next tile's, so small tiles run side by side.
-        group += gl.where(group < job.groups, SHAPE.consumers, 0) - job.groups
         turn, key_turn = turn + 1, key_turn + job.blocks
         stage, job = _receive_job(shared, turn)
 

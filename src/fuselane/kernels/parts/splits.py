@@ -55,22 +55,32 @@ class Segment(NamedTuple):
 
 
 @triton.jit
-def _blocks(sequence: tl.tensor, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr) -> tuple:
+def _blocks(
+    sequence: tl.tensor, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, GUESS: tl.constexpr
+) -> tuple:
     """A sequence's keys, and the first and the number of its blocks. With no keys it still takes one, masked."""
     keys = extent.k_rows + sequence * 0
     if kv_lens is not None:
-        keys = clamp(tl.load(kv_lens + sequence, sequence < extent.sequences, 0), 0, keys)
+        keys = clamp(
+            tl.load(kv_lens + sequence, sequence < extent.sequences, 0, cache_modifier=".cg" if GUESS else ""), 0, keys
+        )
     start, _, _, end = key_blocks(window_of(extent.q_rows, keys, bounds[0], bounds[1]), 0, extent.q_rows - 1, KEYS)
     return keys, start, tl.maximum(end - start, 1)
 
 
 @triton.jit
 def start_walk(
-    i: tl.tensor, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, MERGE: tl.constexpr
+    i: tl.tensor,
+    extent: Extent,
+    kv_lens: tl.tensor,
+    bounds: tl.tuple,
+    KEYS: tl.constexpr,
+    MERGE: tl.constexpr,
+    GUESS: tl.constexpr = False,
 ) -> Walk:
-    """`i` counts to MOST_SEQUENCES. A merge takes about as long as MERGE blocks do."""
+    """`i` counts to MOST_SEQUENCES. A merge takes about as long as MERGE blocks do. A GUESS leaves no length in L1."""
     program, programs = tl.program_id(0), tl.num_programs(0)
-    blocks = tl.where(i < extent.sequences, _blocks(i, extent, kv_lens, bounds, KEYS)[2], 0)
+    blocks = tl.where(i < extent.sequences, _blocks(i, extent, kv_lens, bounds, KEYS, GUESS)[2], 0)
     total = tl.sum(blocks, 0) * extent.packs
     stretch = tl.cdiv(total, programs)
     if (extent.sequences * extent.packs <= programs) & (tl.max(blocks, 0) <= stretch + MERGE):  # a tile each is quicker
@@ -89,10 +99,12 @@ def start_walk(
 
 
 @triton.jit
-def take_segment(walk: Walk, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr) -> tuple:
+def take_segment(
+    walk: Walk, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, GUESS: tl.constexpr = False
+) -> tuple:
     """The tile and segment that the walk is at, and the walk after them."""
     sequence, zero = walk.tile // extent.packs, walk.tile * 0
-    keys, first_block, blocks = _blocks(sequence, extent, kv_lens, bounds, KEYS)
+    keys, first_block, blocks = _blocks(sequence, extent, kv_lens, bounds, KEYS, GUESS)
     tile_end, owner = walk.tile_start + blocks, walk.tile_start // walk.stretch
     end, parts = tl.minimum(tile_end, walk.stop), (tile_end - 1) // walk.stretch - owner + 1
     return (

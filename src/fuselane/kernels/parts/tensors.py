@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fuselane.kernels.parts.tiles import Extent, Tile
+from fuselane.kernels.toolchain import prefetch
 
 
 class Strided(NamedTuple):
@@ -51,6 +52,13 @@ def read_rows(x: Strided, offsets: tl.tensor, present: tl.tensor, column: tl.ten
     """[rows, columns]. Padding reads as zero, since what lies there may be NaN, and 0 * NaN is NaN."""
     pointers = x.base + offsets[:, None] + column[None, :].to(tl.int64) * x.column
     return tl.load(pointers, present[:, None] & (column < elements(x, x.width))[None, :], 0)
+
+
+@triton.jit
+def prefetch_rows(x: Strided, offsets: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Of contiguous 16-bit elements, 64 to a line of L2."""
+    for line in tl.static_range((WIDTH + 63) // 64):
+        prefetch(x.base + offsets + 64 * line)
 
 
 @triton.jit

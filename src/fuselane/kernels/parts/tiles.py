@@ -67,7 +67,7 @@ def _cut(problem: Attention, rows: int, pack: int, cached_keys: int) -> Tiling:
     blocks = q_rows * pack // rows + sequences + 2
     plan = problem.cu_seqlens_q.new_empty(blocks, _PLAN_FIELDS.value)
     lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.kv_lens
-    launch(_plan, -(-blocks // 32), q.device, plan, *lengths, blocks, sequences, q_rows, k_rows, rows, pack, 32, 256)
+    launch(_plan, -(-blocks // 8), q.device, plan, *lengths, blocks, sequences, q_rows, k_rows, rows, pack, 8, 1024)
     return Tiling(blocks * packs, plan, extent)
 
 

@@ -115,7 +115,7 @@ def _step(
     """Fold a block of keys into the state. A block at an EDGE of what the tile sees is masked."""
     out, peak, total = state
     tile, batch, window, head, query = where
-    k, v = _load_block(sources, tile, batch, first_key, SHAPE, KEYS, EDGE)
+    k, v = _load_block(sources, tile, batch, first_key, SHAPE, KEYS, True)
     pairs = Pairs(tile, head, query[:, None], first_key + tl.arange(0, KEYS)[None, :])
     scores, _ = score(dot(q, k.T), sources.options, pairs, q.dtype)
     if EDGE:
@@ -139,14 +139,11 @@ def _attend(
     if segment is None:
         first_query, last_query = query_span(tile, SHAPE.rows, SHAPE.group)
         start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, KEYS)
-        for block in range(clear_start, clear_end):
-            state = _step(state, q, sources, where, block * KEYS, SHAPE, KEYS, False)
     else:  # bound by memory, so every block goes through the masked loop
         start, end = segment.first_block, segment.first_block + segment.blocks
         clear_start, clear_end = start, start
-    for turn in range(start, end - (clear_end - clear_start)):
-        first_key = tl.where(turn < clear_start, turn, turn + clear_end - clear_start) * KEYS
-        state = _step(state, q, sources, where, first_key, SHAPE, KEYS, True)
+    for turn in range(start, end):
+        state = _step(state, q, sources, where, turn * KEYS, SHAPE, KEYS, (turn < clear_start) | (turn >= clear_end))
     out, lse = state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2], softmax_scale(sources.options))
     return conclude(out, lse, sources.options, head, True if segment is None else segment.index == 0)
 

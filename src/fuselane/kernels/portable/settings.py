@@ -26,7 +26,13 @@ class Settings(NamedTuple):
 Table = dict[str, dict[int, Settings]]  # by kernel, then by the largest padded head size that each serves
 
 _HOPPER: Table = {
-    "forward": {128: Settings(128, 64, 8, 3), 256: Settings(128, 32, 8, 3), 512: Settings(32, 32, 8, 2)},
+    "forward": {
+        64: Settings(128, 64, 8, 3),
+        128: Settings(64, 64, 4, 3),
+        256: Settings(128, 32, 8, 3),
+        512: Settings(32, 32, 8, 2),
+    },
+    "masked": {128: Settings(128, 64, 8, 3), 256: Settings(128, 32, 8, 3), 512: Settings(32, 32, 8, 2)},
     "decode": {128: Settings(16, 64, 4, 3), 256: Settings(16, 32, 4, 3), 512: Settings(16, 32, 8, 2)},
     "queries": {64: Settings(64, 64, 4, 3), 128: Settings(128, 64, 8, 3), 256: Settings(128, 32, 8, 2)},
     "keys": {64: Settings(64, 64, 4, 2), 128: Settings(64, 32, 4, 3), 256: Settings(64, 64, 8, 2)},
@@ -115,6 +121,8 @@ _TABLES: dict[Family, Table] = {
 
 def settings_for(kernel: str, problem: Attention) -> Settings:
     tables = _TABLES[family(gpu_of(problem.q.device))]
+    if kernel == "forward" and tables is _HOPPER and not (problem.mask is None and problem.bias is None):
+        kernel = "masked"
     table = tables["fp32" if problem.q.dtype == torch.float32 else kernel]
     settings = next(settings for dim, settings in table.items() if problem.widest <= dim)
     if tables is not _HOPPER and any(x is not None for x in (problem.mask, problem.bias, problem.seed)):
