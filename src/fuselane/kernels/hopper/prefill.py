@@ -29,7 +29,7 @@ from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import TRITON, admit_next_kernel, await_inputs, gpu_of, launch
 
 _HOLDS = TRITON < (3, 9)  # later ones bring ptxas 13, which copies held queries before every product, and so spills
-# By the largest head size that each serves, the end of a Shape. Each nearly fills shared memory and the registers.
+# By the largest head size that each serves, the end of a Shape. Shared memory and registers allow little more.
 _SETTINGS = {
     64: (4, 64, _HOLDS, 3, 8, 8),
     128: (3, 64, _HOLDS, 2, 4, 4),
@@ -38,6 +38,7 @@ _SETTINGS = {
 }
 _LONG_BLOCKS = 3, 128, False, 2, 2, 2
 _BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of the producer
 _NOTES = gl.constexpr(len(Tile._fields) + 3)
 
 
@@ -129,9 +130,7 @@ def _send_job(shared: Shared, turn: gl.tensor, q: Rows, job: Job, CONSUMERS: gl.
     stage = reserve(shared.q.channel, turn)
     for i in gl.static_range(_NOTES):
         note = job.tile[i] if i < _NOTES - 3 else job[i - _NOTES]
-        shared.notes.index(stage * _NOTES + i).store(
-            gl.full([1], note, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        )
+        shared.notes.index(stage * _NOTES + i).store(gl.full([1], note, gl.int32, _LANES))
     for group in range(job.groups):
         queries = pick(shared.q.tiles, stage * CONSUMERS + group)
         load_rows(q, (_query_corner(q, job.tile, group),), send(shared.q.channel, stage, nbytes(queries)), queries)
@@ -151,7 +150,7 @@ def _receive_job(shared: Shared, turn: gl.tensor) -> tuple:
 @gluon.jit
 def _claim(claims: gl.tensor, when: gl.tensor) -> gl.tensor:
     """The first lane gets the number. A scalar would have to be shared out, and so waited for, at once."""
-    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+    lane = gl.arange(0, 32, _LANES)
     return gl.where(lane == 0, gl.atomic_add(claims + lane, lane * 0 + 1, (lane == 0) & when, sem="relaxed"), 0)
 
 
@@ -203,7 +202,6 @@ def _consume(
         skip(streams, taken, key_turn + job.blocks)
         tma.store_wait(0)
         release(shared.q.channel, turn)
-        # Those who had no group are first in line for the next tile's, so small tiles run side by side.
         turn, key_turn = turn + 1, key_turn + job.blocks
         stage, job = _receive_job(shared, turn)
 

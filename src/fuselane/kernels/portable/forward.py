@@ -78,16 +78,10 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 @triton.jit
 def _load_block(
-    sources: Sources,
-    tile: Tile,
-    batch: tl.tensor,
-    first_key: tl.tensor,
-    SHAPE: tl.constexpr,
-    KEYS: tl.constexpr,
-    EDGE: tl.constexpr,
+    sources: Sources, tile: Tile, batch: tl.tensor, first_key: tl.tensor, SHAPE: tl.constexpr, KEYS: tl.constexpr
 ) -> tuple:
     k, v, paging = sources.k, sources.v, sources.paging
-    count = tile.keys - first_key if EDGE else KEYS
+    count = tile.keys - first_key
     if SHAPE.page is None:
         row = tile.k_start + first_key
         keys = read_block(k, offset(k, batch, row, tile.pack), count, KEYS, SHAPE.dim)
@@ -110,15 +104,15 @@ def _step(
     first_key: tl.tensor,
     SHAPE: tl.constexpr,
     KEYS: tl.constexpr,
-    EDGE: tl.constexpr,
+    edge: tl.tensor,
 ) -> tuple:
-    """Fold a block of keys into the state. A block at an EDGE of what the tile sees is masked."""
+    """Fold a block of keys into the state. A block at an `edge` of what the tile sees is masked."""
     out, peak, total = state
     tile, batch, window, head, query = where
-    k, v = _load_block(sources, tile, batch, first_key, SHAPE, KEYS, True)
+    k, v = _load_block(sources, tile, batch, first_key, SHAPE, KEYS)
     pairs = Pairs(tile, head, query[:, None], first_key + tl.arange(0, KEYS)[None, :])
     scores, _ = score(dot(q, k.T), sources.options, pairs, q.dtype)
-    if EDGE:
+    if edge:
         scores = hide(scores, window, query, first_key, tl.arange(0, KEYS), sources.bounds[0] is not None)
     weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(sources.options))
     return dot(drop(weights, sources.options, pairs).to(v.dtype), v, out * decay[:, None]), peak, total
@@ -139,11 +133,11 @@ def _attend(
     if segment is None:
         first_query, last_query = query_span(tile, SHAPE.rows, SHAPE.group)
         start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, KEYS)
-    else:  # bound by memory, so every block goes through the masked loop
+    else:  # bound by memory, so every block may as well be masked
         start, end = segment.first_block, segment.first_block + segment.blocks
         clear_start, clear_end = start, start
-    for turn in range(start, end):
-        state = _step(state, q, sources, where, turn * KEYS, SHAPE, KEYS, (turn < clear_start) | (turn >= clear_end))
+    for block in range(start, end):  # one loop, as a second would fill the pipeline again
+        state = _step(state, q, sources, where, block * KEYS, SHAPE, KEYS, (block < clear_start) | (block >= clear_end))
     out, lse = state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2], softmax_scale(sources.options))
     return conclude(out, lse, sources.options, head, True if segment is None else segment.index == 0)
 
