@@ -37,8 +37,8 @@ def compile_all(function, *arguments, spilled_bytes=0, parks=False):
     for kernel in kernels:
         used = resources(kernel)
         sass = disassemble(kernel, "-sass")
-        if parks:  # values that wait in memory while the loops run cost nothing
-            assert [body.count("LDL") for body in loops(sass)] == [0, 0], kernel.name
+        if parks:  # values that wait in memory while the loop runs cost nothing
+            assert [body.count("LDL") for body in loops(sass)] == [0], kernel.name
         else:
             assert used.spilled_bytes <= spilled_bytes, kernel.name
         assert used.shared_bytes <= H100.shared_bytes, kernel.name
