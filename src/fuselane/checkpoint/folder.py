@@ -88,13 +88,16 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    return json_object(read_text(path), str(path), CheckpointError)
+
+
+def json_object(text: str, source: str, refusal: type[Exception]) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+        raise refusal(f"{source} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+        raise refusal(f"{source} must hold a JSON object, not a {type(content).__name__}")
     return content
 
 

@@ -1,6 +1,5 @@
 """Which attention goes to FP8, and how its scales are chosen: the defaults, or Habana's QUANT_CONFIG file."""
 
-import json
 import math
 import os
 import re
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fuselane.checkpoint.folder import json_object
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError, UnsupportedError
 
@@ -97,13 +97,7 @@ def ambient() -> str | None:
 def read_object(name: str, path: File) -> tuple[str, dict[str, Any]]:
     """What messages should call a JSON file, and its content."""
     text, source = arguments.text_file(name, path), f"{name} {os.fspath(path)!r}"
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"{source} is not valid JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise ArgumentError(f"{source} must hold a JSON object, not a {type(content).__name__}")
-    return source, content
+    return source, json_object(text, source, ArgumentError)
 
 
 def _choice(source: str, key: str, value: object) -> str:
