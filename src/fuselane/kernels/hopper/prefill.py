@@ -184,14 +184,14 @@ def _consume(
     bounds: gl.tuple,
     options: Options,
     SHAPE: gl.constexpr,
-    ME: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> None:
-    turn, key_turn, group, streams = 0, 0, gl.to_tensor(ME), (shared.k, shared.v)
+    turn, key_turn, streams = 0, 0, (shared.k, shared.v)
     stage, job = _receive_job(shared, turn)
     while tl.condition(job.groups > 0, disable_licm=True):  # or hoisted addresses would spill
         taken = key_turn
-        if group < job.groups:
-            tile, slot = _group(job.tile, job.tile.block + group), stage * SHAPE.consumers + group
+        if job.groups > GROUP:
+            tile, slot = _group(job.tile, job.tile.block + GROUP), stage * SHAPE.consumers + GROUP
             level, taken = attend((shared.q.tiles, slot), streams, (key_turn, job.end), tile, bounds, options, SHAPE)
             fence_async_shared()
             store_rows(out, _query_corner(out, tile, 0), pick(shared.q.tiles, slot))

@@ -61,9 +61,8 @@ def _blocks(
     """A sequence's keys, and the first and the number of its blocks. With no keys it still takes one, masked."""
     keys = extent.k_rows + sequence * 0
     if kv_lens is not None:
-        keys = clamp(
-            tl.load(kv_lens + sequence, sequence < extent.sequences, 0, cache_modifier=".cg" if GUESS else ""), 0, keys
-        )
+        length = tl.load(kv_lens + sequence, sequence < extent.sequences, 0, cache_modifier=".cg" if GUESS else "")
+        keys = clamp(length, 0, keys)
     start, _, _, end = key_blocks(window_of(extent.q_rows, keys, bounds[0], bounds[1]), 0, extent.q_rows - 1, KEYS)
     return keys, start, tl.maximum(end - start, 1)
 

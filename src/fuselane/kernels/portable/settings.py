@@ -121,7 +121,7 @@ _TABLES: dict[Family, Table] = {
 
 def settings_for(kernel: str, problem: Attention) -> Settings:
     tables = _TABLES[family(gpu_of(problem.q.device))]
-    if kernel == "forward" and tables is _HOPPER and not (problem.mask is None and problem.bias is None):
+    if kernel == "forward" and "masked" in tables and not (problem.mask is None and problem.bias is None):
         kernel = "masked"  # taller tiles, which read the keys half as often beside the bias
     table = tables["fp32" if problem.q.dtype == torch.float32 else kernel]
     settings = next(settings for dim, settings in table.items() if problem.widest <= dim)
