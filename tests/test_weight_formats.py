@@ -1,6 +1,4 @@
-"""NF4, FP4 and FP8 weights have no kernel. Whatever meets them either runs them as what they are, or refuses."""
-
-import warnings
+"""NF4, FP4 and FP8 weights. Whatever meets them either runs them as what they are, or refuses."""
 
 import pytest
 import torch
@@ -11,10 +9,10 @@ from fuselane.bench.e2e.engines import Setup
 from fuselane.checkpoint import Checkpoint
 from fuselane.engine import memory
 from fuselane.errors import ArgumentError, UnsupportedError
-from fuselane.kernels.problems import Product
 from fuselane.model import codebook, fp8
-from fuselane.ops import backends, layers
+from fuselane.ops import torch_layers
 from fuselane.quantize import calibrate, quantize_checkpoint
+from tests.fp8 import by_token
 from tests.makers import fp8_group, save_bitsandbytes, save_compressed
 from tests.model.forward import TEXTS, distance, load, logits, random_rows, reference_logits
 from tests.tiny import save_tiny
@@ -91,38 +89,25 @@ def test_memory_is_planned_for_int4s_kernels_only_if_they_run(tmp_path, monkeypa
     assert [options["int4"] for options in asked] == [int4]
 
 
-@pytest.mark.parametrize("name", ROUNDERS)
-def test_the_kernels_decline_them_with_one_warning(monkeypatch, name):
-    pytest.importorskip("triton")
-    product = Product(torch.randn(3, 128).bfloat16(), ROUNDERS[name](torch.randn(64, 128)))
-    for backend in "hopper", "portable":
-        assert backends.load(backend, "layers").linear_refusals(product) == [f"there is no kernel for {name} weights"]
-    expected = layers.linear(product)
-    monkeypatch.setattr(layers, "_suits_kernels", lambda x: True)
-    monkeypatch.setattr(backends, "usable", lambda device: backends.NAMES)
-    layers._warn_slow.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert all(torch.equal(layers.linear(product), expected) for _ in range(2))
-    [warning] = caught
-    assert f"slow PyTorch path: there is no kernel for {name} weights" in str(warning.message)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROUNDERS)
-def test_they_run_on_a_gpu_and_in_its_graphs(tmp_path, name):
-    """Allowing twice the error of the CPU's path in the same dtype, against the same codes in fp32."""
+def test_they_run_on_a_gpu_and_in_its_graphs(tmp_path, monkeypatch, name):
+    """Allowing twice the error of the CPU's path in the same dtype, against the same codes in fp32.
+
+    With FP8 weights that path rounds its activations too, as the kernels may.
+    """
     model = save_tiny(tmp_path, tokenizer=False, hidden_size=256, intermediate_size=384, head_dim=64)
     for module_name, module in model.named_modules():
         if module_name.endswith("_proj"):
             module.weight.data = ROUNDERS[name](module.weight.data.to("cuda", torch.bfloat16)).dequantize().cpu()
     llm, rows = LLM(tmp_path, weights=name, dtype="bfloat16", device="cuda", cache_tokens=2048), random_rows(5, 150, 33)
     exact = reference_logits(model, rows)
-    layers._warn_slow.cache_clear()
-    with pytest.warns(RuntimeWarning, match=f"no kernel for {name} weights"):
-        actual = logits(llm.model, rows, 2)
-    plain = distance(logits(load(tmp_path, name, torch.bfloat16), rows), exact)
-    assert distance(actual, exact) <= 2 * plain < 0.1
+    with monkeypatch.context() as patch:
+        if name == "fp8":
+            normalize = torch_layers.normalize
+            patch.setattr(torch_layers, "normalize", lambda *given: by_token(normalize(*given)))
+        plain = distance(logits(load(tmp_path, name, torch.bfloat16), rows), exact)
+    assert distance(logits(llm.model, rows, 2), exact) <= 2 * plain < (0.1 if name == "nf4" else 0.5)
     for row, completion in zip(rows, llm.generate(rows, max_new_tokens=6, ignore_eos=True), strict=True):
         scores = reference_logits(model, [row + completion.token_ids[:-1]])[0][len(row) - 1 :]
         assert (scores.amax(1) - scores[range(6), completion.token_ids]).max() < 12 * plain

@@ -16,7 +16,7 @@ SMALL = Checkpoint.random(PRESETS["llama-3-8b"] | SIZES).config
 def test_every_engine_passes_its_check_on_a_gpu():
     device, config = torch.device("cuda", 0), Checkpoint.random("llama-3.2-1b").config
     rows = list(linear.run(config, [1], engines.OURS | engines.peers(device), torch.bfloat16, device))
-    assert [row.get("error") for row in rows] == [None] * (2 + len(engines.peers(device)))
+    assert [row.get("error") for row in rows] == [None] * (len(engines.OURS) + len(engines.peers(device)))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_the_peers_are_those_that_the_card_runs(monkeypatch, hip, architecture, 
 def test_a_wrong_engine_is_recorded_and_the_rest_go_on():
     chosen = {"scaled": lambda weight: engines.Prepared(lambda x: x @ weight.dequantize().T * 1.01, 1)} | engines.OURS
     rows = list(linear.run(SMALL, [3], chosen, torch.float32, torch.device("cpu")))
-    assert [row.get("error", "").split(":")[0] for row in rows] == ["WrongResultError", "", ""]
+    assert [row.get("error", "").split(":")[0] for row in rows] == ["WrongResultError", "", "", "", ""]
     weights = 64 * (128 + 64 + 256 + 128)
     assert rows[2]["tflops"] * rows[2]["seconds"] * 1e12 == pytest.approx(2 * 3 * weights)
 

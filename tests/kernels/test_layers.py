@@ -7,10 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuselane.kernels.problems import Attention, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.codebooks import levels
+from fuselane.kernels.problems import Attention, Fp8Weight, Int4Weight, Norm, Product, Rotation
 from fuselane.ops import backends
+from fuselane.ops.forms import Fp8
 from fuselane.ops.layers import attend, linear
 from tests import reference
+from tests.fp8 import AMD, NVIDIA, by_token, rounded
 from tests.interpreter import INTERPRETED
 
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
@@ -29,7 +32,17 @@ def randn(*shape, dtype):
 
 
 def weights(outputs, inputs, group, dtype):
-    """A weight, and its exact value."""
+    """A weight, and its exact value. `group` is INT4's size, or another format and its size."""
+    if isinstance(group, tuple):
+        name, size = group[0], group[1] or inputs
+        scales = (1 + torch.rand(outputs, -(-inputs // size), device=DEVICE)) * inputs**-0.5
+        if name == "fp8":
+            units, scales = rounded(randn(outputs, inputs, dtype=torch.float32) * 64, NVIDIA), scales / 96
+            weight = Fp8Weight(units.to(NVIDIA), scales.T.contiguous(), size)
+        else:
+            codes = torch.randint(16, (outputs, inputs), device=DEVICE)
+            units, weight = levels(name, DEVICE).double()[codes], Int4Weight.pack_codebook(codes, scales, name, size)
+        return weight, units * scales.repeat_interleave(size, 1)[:, :inputs]
     if group is None:
         weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
         return weight, weight.double()
@@ -62,13 +75,20 @@ def run_and_check(layers, product, exact_weight):
     """A row may be as far off as the roundings of its input, weights, sums and result allow."""
     if reasons := layers.linear_refusals(product):
         pytest.skip(reasons[0])
-    y = normalized(product.x, product.norm) @ exact_weight.T + (0 if product.bias is None else product.bias)
-    y = F.silu(y[:, 0::2]) * y[:, 1::2] if product.gated else y
-    y = y + (0 if product.residual is None else product.residual)
-    out = layers.linear(product)
+
+    def multiplied(x):
+        y = x @ exact_weight.T + (0 if product.bias is None else product.bias)
+        y = F.silu(y[:, 0::2]) * y[:, 1::2] if product.gated else y
+        return y + (0 if product.residual is None else product.residual)
+
+    x = normalized(product.x, product.norm)
+    y, out = multiplied(x), layers.linear(product)
     assert (out.shape, out.dtype) == (y.shape, product.x.dtype)
     allowed = max(torch.finfo(out.dtype).eps * (3 if product.gated else 1.5), 2e-6)
-    assert ((out - y).norm(dim=1) <= allowed * y.norm(dim=1)).all()
+    errors = (out - y).norm(dim=1) / y.norm(dim=1)
+    if isinstance(product.weight, Fp8Weight) and errors.max() > allowed:  # it may round x, and then sums in 14 bits
+        errors, allowed = (out - multiplied(by_token(x))).norm(dim=1) / y.norm(dim=1), max(allowed, 2**-7)
+    assert errors.max() <= allowed
     return out
 
 
@@ -89,6 +109,35 @@ LARGE = [
 @pytest.mark.parametrize("case", SMALL if INTERPRETED else SMALL + LARGE, ids=lambda case: f"{case[0]}x{case[1]}")
 def test_linear_matches_float64(layers, tokens, case):
     run_and_check(layers, *random_product(tokens, *case))
+
+
+OTHER_FORMATS = [
+    (576, 200, ("nf4", 64), torch.bfloat16, "norm bias"),
+    (352, 136, ("fp4", 32), torch.float16, "norm gate"),
+    (592, 200, ("fp8", None), torch.bfloat16, "norm bias gate"),
+    (1168, 72, ("fp8", 128), torch.float16, "norm residual"),
+    (200, 24, ("fp8", 20), torch.float32, "bias"),
+    (4096, 9000, ("nf4", 64), torch.bfloat16, "norm gate"),
+    (14336, 1024, ("fp8", None), torch.bfloat16, "norm residual"),
+    (4096, 9000, ("fp8", None), torch.float16, "norm gate"),
+][: 5 if INTERPRETED else None]
+
+
+@pytest.mark.parametrize("tokens", [3] if INTERPRETED else [1, 3, 13, 100, 700])
+@pytest.mark.parametrize("case", OTHER_FORMATS, ids=lambda case: f"{case[2][0]}-{case[0]}x{case[1]}")
+def test_codebooks_and_fp8_match_float64(layers, tokens, case):
+    run_and_check(layers, *random_product(tokens, *case))
+
+
+def test_fp8_weights_with_no_norm_and_a_token_of_zeros(layers):
+    product, exact = random_product(20, 592, 200, ("fp8", None), torch.bfloat16, "bias")
+    product.x[:] *= torch.logspace(-8, 8, 20, device=DEVICE)[:, None]
+    product.x[:, 0] = 1.3 * product.x.abs().amax(1)
+    x = product.x[3].clone()
+    product.x[3] = 0
+    assert torch.equal(layers.linear(product)[3], product.bias)
+    product.x[3] = x
+    run_and_check(layers, product, exact)
 
 
 def test_inputs_off_a_16_byte_boundary():
@@ -163,6 +212,47 @@ def test_rotation_matches_float64_and_writes_only_its_slots(heads, kv_heads, dim
     tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 2e-6}
     torch.testing.assert_close(out.double(), turned(q, norms[0], angles), **tolerance)
     torch.testing.assert_close(cache.double().flatten(1, 2), expected, **tolerance)
+
+
+def assert_rounded(stored, exact, encoding):
+    """A number within fp32's error of a tie may go either way."""
+    low, high = (rounded(exact + margin, encoding) for margin in (-1e-4, 1e-4))
+    assert ((low <= stored.double()) & (stored.double() <= high)).all()
+
+
+@pytest.mark.parametrize("encoding", [NVIDIA, AMD], ids=["nvidia", "amd"])
+def test_rotation_into_fp8(encoding):
+    qkv, angles = randn(3, 8, 64, dtype=torch.float16), randn(3, 32, dtype=torch.float32)
+    cache, scales = torch.zeros(2, 1, 3, 2, 64, dtype=encoding, device=DEVICE), torch.tensor([[0.1], [0.2], [0.005]])
+    turns, slots = torch.cat([angles.cos(), angles.sin()], 1), torch.arange(3, dtype=torch.int32, device=DEVICE)
+    rotation = Rotation(qkv, turns, slots, *cache, None, None, *scales.to(DEVICE))
+    q, k, v = qkv.split([4, 2, 2], 1)
+    stored = backends.load("portable", "layers").rotate(rotation), *cache[:, 0]
+    for actual, exact, scale in zip(stored, (turned(q, None, angles), turned(k, None, angles), v), scales, strict=True):
+        assert actual.dtype == encoding
+        assert_rounded(actual, exact.double() / scale.item(), encoding)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only Hopper has a kernel for both steps")
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 64)])
+def test_a_new_token_meets_an_fp8_cache(heads, kv_heads, dim):
+    lengths, dtype = [1, 129, 3000], torch.bfloat16
+    qkv, angles = randn(3, heads + 2 * kv_heads, dim, dtype=dtype), randn(3, dim // 2, dtype=torch.float32)
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+    keys, values = ([randn(length, kv_heads, dim, dtype=dtype) * 10 for length in lengths] for _ in "kv")
+    *pages, table, kv_lens = reference.paginate(keys, values, 64)
+    pages, slots = [x.to(NVIDIA) for x in pages], table[range(3), (kv_lens - 1) // 64] * 64 + (kv_lens - 1) % 64
+    rotation = Rotation(qkv, torch.cat([angles.cos(), angles.sin()], 1), slots, *pages)
+    problem = Attention(q[:, None], *pages, page_table=table, kv_lens=kv_lens, scale=dim**-0.5, right=0)
+    out = attend(rotation, problem, Fp8((1.0, 0.125, 0.0625), NVIDIA, False, DEVICE))
+
+    k_pages, v_pages = (x.double() for x in pages)
+    assert_rounded(k_pages.flatten(0, 1)[slots], turned(k, None, angles) * 8, NVIDIA)
+    assert_rounded(v_pages.flatten(0, 1)[slots], v.double() * 16, NVIDIA)
+    for i, length in enumerate(lengths):
+        seen = (x[table[i, : -(-length // 64)]].flatten(0, 1)[:length] for x in (k_pages / 8, v_pages / 16))
+        exact, _ = reference.attend(turned(q, None, angles)[i, None], *seen)
+        assert (out[i] - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
 
 
 @pytest.mark.skipif(INTERPRETED, reason="only Hopper has a kernel for both steps")

@@ -8,10 +8,9 @@ from torch.testing import assert_close
 
 import fuselane
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from fuselane.ops import backends
-from tests.fp8 import AMD, ENCODINGS, LARGEST, NVIDIA, attend_in_fp8, rounded
+from tests.fp8 import AMD, ENCODINGS, LARGEST, NVIDIA, attend_in_fp8, rounded, run
 from tests.interpreter import INTERPRETED
-from tests.reference import assert_lse, attend, offsets, paginate
+from tests.reference import assert_lse, attend
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="no kernel runs here")
 encodings = pytest.mark.parametrize("encoding", ENCODINGS, ids=["nvidia", "amd"])
@@ -47,23 +46,6 @@ def test_bytes_are_read_in_their_own_encoding(encoding, expected):
     assert_close(out.flatten(), torch.tensor(expected).bfloat16(), equal_nan=True)
 
 
-def run(layout, sequences, encoding, fp8_queries, **options):
-    """Sequences of numbers that the encoding holds, laid out. Returns (out, lse) for each."""
-    (qs, ks, vs), device = zip(*sequences, strict=True), sequences[0][0].device
-    q_lens, join = [len(q) for q in qs], torch.stack if layout == "dense" else torch.cat
-    q, options = join(qs).to(encoding if fp8_queries else torch.float32), options | {"return_lse": True}
-    if layout == "dense":
-        return zip(*fuselane.attention(q, join(ks).to(encoding), join(vs).to(encoding), **options), strict=True)
-    cu_q, cu_k = offsets(q_lens, device), offsets([len(k) for k in ks], device)
-    if layout == "ragged":
-        out, lse = fuselane.attention_varlen(q, join(ks).to(encoding), join(vs).to(encoding), cu_q, cu_k, **options)
-    else:
-        k, v, *indices = paginate(ks, vs, 16)
-        cu_q = None if layout == "decode" else cu_q
-        out, lse = fuselane.attention_paged(q, k.to(encoding), v.to(encoding), *indices, cu_seqlens_q=cu_q, **options)
-    return zip(out.split(q_lens), lse.split(q_lens, 1), strict=True)
-
-
 @encodings
 @pytest.mark.parametrize("fp8_queries", [False, True], ids=["cache", "all"])
 @pytest.mark.parametrize(
@@ -85,9 +67,10 @@ def test_each_heads_scales_apply_on_every_path(on_torch, layout, lengths, option
     given = {"k_scale": scales[1], "v_scale": scales[2]}
     given |= {"q_scale": scales[0], "out_dtype": torch.float32} if fp8_queries else {}
     sequences = [[rounded(2 * x, encoding).float() for x in on_torch.qkv(n, m, dim=16)] for n, m in lengths]
-    for (out, lse), sequence in zip(
-        run(layout, sequences, encoding, fp8_queries, **options, **given), sequences, strict=True
-    ):
+    results = run(
+        on_torch, layout, sequences, (encoding if fp8_queries else torch.float32, encoding), **options, **given
+    )
+    for (out, lse), sequence in zip(results, sequences, strict=True):
         real = [x.double() * scale[:, None] for x, scale in zip(sequence, scales, strict=True)]
         if not len(real[1]):
             assert not out.any()
@@ -168,12 +151,3 @@ def test_it_compiles_to_the_operator():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         fuselane.attention(**CALL | change)
-
-
-@pytest.mark.parametrize("change", [{}, {"q": Q[:, :1].half(), "q_scale": None}], ids=["all", "cache"])
-def test_the_kernels_decline(monkeypatch, change):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(backends, "refusals", lambda *_: ())  # as on an H100
-    explanation = fuselane.explain(**CALL | change)
-    assert explanation.backend == "torch"
-    assert all("it has no FP8 kernel" in explanation.reasons[name] for name in ("hopper", "portable"))

@@ -13,7 +13,8 @@ import transformers
 from fuselane import LLM, FuselaneError
 from fuselane.checkpoint import Checkpoint
 from fuselane.cli import main
-from fuselane.engine import arguments, memory
+from fuselane.engine import memory
+from fuselane.ops.fp8 import encoding
 from fuselane.quantize import calibrate
 from fuselane.quantize.text import read_windows
 from tests.fp8 import NVIDIA, attend_in_fp8, rounded
@@ -142,11 +143,9 @@ def test_scales_follow_the_weights_and_not_the_path(tiny, tmp_path):
         ({"kv_cache": None}, "scales is given, but does nothing"),
         ({"attention": "int8"}, "attention is 'int8'"),
         ({"runtime": "onnx"}, "kv_cache is 'fp8', which runtime 'onnx' lacks"),
-        ({"device": "cuda:0"}, "no FP8 kernels.*on cuda:0"),
     ],
 )
-def test_what_the_engine_refuses(tiny, monkeypatch, change, message):
-    monkeypatch.setattr(arguments, "device", torch.device)
+def test_what_the_engine_refuses(tiny, change, message):
     with pytest.raises(FuselaneError, match=message):
         LLM(tiny.folder, **{"device": "cpu", "kv_cache": "fp8", "scales": tiny.scales} | change)
 
@@ -172,3 +171,20 @@ def test_a_gpu_measures_what_a_cpu_does(tiny, tmp_path):
     calibrate(tiny.folder, tmp_path / "scales.json", text=tiny.text, tokens=192, dtype="float16", device="cuda")
     measured = json.loads((tmp_path / "scales.json").read_text())["maxima"].values()
     assert list(measured) == [pytest.approx(maxima, rel=0.02) for maxima in tiny.maxima]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["kv_cache", "attention"])
+def test_the_kernels_and_their_graphs_lose_no_more_than_the_cpu_does(tiny, tmp_path, option):
+    folder, scales, rows = tmp_path / "model", tmp_path / "scales.json", random_rows(5, 150, 33)
+    model = save_tiny(folder, "qwen3", hidden_size=256, intermediate_size=384, head_dim=64)
+    calibrate(folder, scales, text=tiny.text, tokens=192, device="cpu")
+    options = {option: "fp8", "scales": scales, "dtype": "bfloat16", "cache_tokens": 2048}
+    llm, exact = LLM(folder, device="cuda", **options), reference_logits(model, rows)
+    plain = distance(LLM(folder, device="cpu", **options).logits(rows), exact)
+    assert llm.engine.runner.graphs is not None
+    assert {x.dtype for pair in llm.engine.runner.cache.layers for x in pair} == {encoding(None, llm.device)}
+    assert distance([x.cpu() for x in llm.logits(rows)], exact) <= 1.5 * plain
+    for row, completion in zip(rows, llm.generate(rows, max_new_tokens=6, ignore_eos=True), strict=True):
+        scores = reference_logits(model, [row + completion.token_ids[:-1]])[0][len(row) - 1 :]
+        assert (scores.amax(1) - scores[range(6), completion.token_ids]).max() < 6 * plain

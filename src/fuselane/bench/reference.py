@@ -15,12 +15,20 @@ class WrongResultError(FuselaneError):
 
 
 def check_rows(
-    result: Tensor, expected: Tensor, what: str = "the result", roundings: int = 4, least_norm: float = 0.0
+    result: Tensor,
+    expected: Tensor,
+    what: str = "the result",
+    roundings: int = 4,
+    least_norm: float = 0.0,
+    fp8: bool = False,
 ) -> None:
-    """Each row may be off by a few roundings in the result's dtype. A row counts as no smaller than `least_norm`."""
+    """Each row may be off by a few roundings in the result's dtype, or by one in `fp8`.
+
+    A row counts as no smaller than `least_norm`.
+    """
     norms = expected.flatten(1).norm(dim=1).clamp(min=least_norm)
     error = ((result - expected).flatten(1).norm(dim=1) / norms).max().item()
-    allowed = max(roundings * torch.finfo(result.dtype).eps, 1e-4)
+    allowed = max(roundings * torch.finfo(result.dtype).eps, 2**-4 if fp8 else 1e-4)
     if not error <= allowed:
         raise WrongResultError(f"a row of {what} is off by {error:.2g} of its norm, where {allowed:.2g} is allowed")
 

@@ -30,7 +30,7 @@ def linear(
     csv: Csv = None,
     plot: Plot = None,
 ) -> None:
-    """A decoder layer's four products, in INT4 and in float."""
+    """A decoder layer's four products, in each weight format."""
     from fuselane.bench import floor
     from fuselane.bench import linear as benchmark
     from fuselane.bench.linear import engines

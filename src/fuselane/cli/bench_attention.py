@@ -37,6 +37,7 @@ def attention(
     page_size: Annotated[int | None, Option(help="For decode. The default is 16.")] = None,
     bias: Annotated[bool | None, Option("--bias/--no-bias", help="Add a [1, heads, length, length] bias.")] = None,
     dropout: Annotated[float | None, Option(help="The share of probabilities to drop.")] = None,
+    fp8: Annotated[str | None, Option("--fp8", help="What is in FP8: cache, or all.")] = None,
     measure: Annotated[str | None, Option(help="forward, backward, or host: the host's time for a call.")] = None,
     backend: Annotated[list[str] | None, Option(help="hopper, portable or torch. May be repeated.")] = None,
     peer: Annotated[list[str] | None, Option(help=_PEER)] = None,
@@ -59,7 +60,7 @@ def attention(
 
     chosen_dtype, chosen_device = place(dtype, device)
     changes = _given(layout=layout, heads=heads, kv_heads=kv_heads, dim=dim, causal=causal, window=window)
-    changes |= _given(page_size=page_size, bias=bias, dropout=dropout, measure=measure)
+    changes |= _given(page_size=page_size, bias=bias, dropout=dropout, fp8=fp8, measure=measure)
     files = row_files(json, csv) + plot_file(plot, benchmark.CHART)
     if output_csv is not None and (input_csv is None or len(backend or []) > 1):
         raise ArgumentError("--output-csv needs --input-csv, and one backend; use --csv for the rows of any run")

@@ -17,6 +17,7 @@ from fuselane.model.batch import Batch, KVCache
 from fuselane.model.llama import Llama
 from fuselane.model.screen import Screen
 from fuselane.ops.attention import explain
+from fuselane.ops.forms import Measuring
 
 _LOGITS_AT_ONCE = 1 << 25
 _MOST_SCREENED = 32  # rows; with many more, arithmetic bounds the head, and a screen doubles that
@@ -49,7 +50,8 @@ class TorchRunner:
         self._exchange = Exchange(5 * limits.step_tokens + MOST_SEQUENCES * (16 + width), self.device)
         self._graph_table = torch.zeros(MOST_SEQUENCES, width, dtype=torch.int32, device=self.device)
         self._in_graph_table: np.ndarray | None = None
-        self.graphs = Graphs(self.device) if not any(forms) and self._has_kernels() else None
+        measured = any(isinstance(form, Measuring) for form in forms)
+        self.graphs = Graphs(self.device) if not measured and self._has_kernels() else None
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
@@ -119,9 +121,9 @@ class TorchRunner:
 
     def _has_kernels(self) -> bool:
         """The PyTorch path reads lengths on the host, which a graph cannot do."""
-        k, v = self.cache.layers[0]
+        k = torch.empty_like(self.cache.layers[0][0][:1], dtype=self.model.dtype)
         q, table = k.new_empty(1, self.model.config.heads, k.shape[3]), self._graph_table[:1]
-        return explain(q, k, v, page_table=table, kv_lens=table[0, :1]).backend != "torch"
+        return explain(q, k, k, page_table=table, kv_lens=table[0, :1]).backend != "torch"
 
 
 def _inputs(step: Step) -> Arrays:

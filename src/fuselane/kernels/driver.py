@@ -17,7 +17,7 @@ from torch import Tensor
 from fuselane.locks import Lock
 
 _SCALARS = {"i32": "i", "i64": "q", "u64": "Q", "fp32": "f"}
-_ELEMENTS = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # CUtensorMapDataType
+_ELEMENTS = {torch.float8_e4m3fn: 0, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # CUtensorMapDataType
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _L2_PROMOTION_128B = 2
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6

@@ -39,8 +39,9 @@ class Attention(NamedTuple):
         mix(x): x ^= x >> 16; x *= MIXERS[0]; x ^= x >> 15; x *= MIXERS[1]
 
     Either k and v are FP8, or q is too, in the same encoding. An element then stands for itself times its head's
-    scale, and there is no backward pass. If q is FP8, each weight exp(score - the top score) is multiplied by the
-    encoding's gain and rounded to FP8 before it meets v. The softmax's sum takes the weights unrounded, in fp32.
+    scale, and there is no backward pass. If q is FP8, each weight exp(score - the top score) may be multiplied by the
+    encoding's gain and rounded to FP8 before it meets v. A kernel goes by the top score so far. The softmax's sum
+    takes the weights unrounded, in fp32.
 
     A backend's `forward` returns the output, shaped like q but for v's last axis, and if asked the fp32 log-sum-exp
     [q.shape[0], heads, q.shape[1]], sink included. Both are contiguous. Rows that see no key get zeros, and -inf or
@@ -109,7 +110,7 @@ class Attention(NamedTuple):
 
     def kernel_limits(self) -> list[str]:
         """The reasons for which every GPU kernel would refuse this."""
-        reasons = [] if self.k_scale is None else ["it has no FP8 kernel"]
+        reasons = []
         if not self.scale > 0:
             reasons.append(f"it takes a positive scale, not {self.scale}")
         keys = self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
@@ -281,10 +282,15 @@ class Fp8Weight:
     def nbytes(self) -> int:
         return self.values.nbytes + self.scales.nbytes
 
+    @property
+    def by_row(self) -> bool:
+        """Whether an output has just one scale."""
+        return len(self.scales) == 1
+
     def dequantize(self, outputs: slice = slice(None)) -> Tensor:
         """The matrix, or some of its rows, in fp32."""
         scales = self.scales[:, outputs].T
-        if len(self.scales) > 1:
+        if not self.by_row:
             scales = scales.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
         return self.values[outputs].float().mul_(scales)
 
@@ -304,7 +310,8 @@ class Product:
     """residual + gate(norm(x) @ weight.T + bias), each step but the product being optional.
 
     If `gated`, outputs 2i and 2i + 1 are a gate and its value, and result i is silu(gate) * value.
-    Every tensor is contiguous. A backend may overwrite `residual` with the result.
+    Every tensor is contiguous. A backend may overwrite `residual` with the result. With an `Fp8Weight` it may round
+    norm(x) to FP8 too, each token with a scale of its own.
     """
 
     x: Tensor  # [tokens, inputs]
@@ -314,12 +321,6 @@ class Product:
     gated: bool = False
     residual: Tensor | None = None  # shaped like the result
     packed: object = None  # on a CPU, the weight again, from `cpu_products.pack`
-
-    def kernel_limits(self) -> list[str]:
-        """The reasons for which every GPU kernel would refuse this."""
-        if isinstance(self.weight, Tensor) or self.weight.format == "int4":
-            return []
-        return [f"there is no kernel for {self.weight.format} weights"]
 
     def new_result(self) -> Tensor:
         return self.x.new_empty(self.x.shape[0], self.weight.shape[0] // (2 if self.gated else 1))
@@ -340,3 +341,7 @@ class Rotation:
     v_pages: Tensor
     q_norm: Norm | None = None  # both or neither, with one epsilon
     k_norm: Norm | None = None
+    # fp32 [1] each. With k's and v's the cache is FP8, and with q's the queries are too.
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None

@@ -30,6 +30,7 @@ class Replay:
     def __init__(self, inputs: Sequence[Tensor]):
         self._device, self._inputs = inputs[0].device, len(inputs)
         self._places = {id(tensor): place for place, tensor in enumerate(inputs)}
+        self._by_address = {tensor.data_ptr(): place for place, tensor in enumerate(inputs) if tensor.itemsize == 1}
         self._allocators: list[Callable[[], Tensor]] = []
 
     def record(self, function: Callable[[], tuple]) -> tuple:
@@ -78,6 +79,8 @@ class Replay:
         return lambda tensors: value
 
     def _place(self, tensor: Tensor) -> int:
+        if tensor.itemsize == 1 and tensor.data_ptr() in self._by_address:  # an FP8 input may come as its bytes
+            return self._by_address[tensor.data_ptr()]
         if id(tensor) not in self._places:
             self._places[id(tensor)] = len(self._places)
             if are_counters(tensor):

@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
-from fuselane.kernels.problems import Attention, Backward, Int4Weight, NewTokens, Norm, Product, Rotation
+from fuselane.kernels.problems import (
+    Attention,
+    Backward,
+    Fp8Weight,
+    Int4Weight,
+    NewTokens,
+    Norm,
+    Product,
+    Rotation,
+    Weight,
+)
+from fuselane.kernels.toolchain import gpu_of
 
 
 class Sample(NamedTuple):
@@ -26,8 +37,12 @@ def representative() -> list[Sample]:
         _attention("backward", 128, bfloat16),
         _attention("forward", 64, float16, options=True),
         _attention("backward", 64, float16, options=True),
-        _int4(1, bfloat16),
-        _int4(2048, float16),
+        _attention("FP8 forward", 128, bfloat16),
+        _attention("FP8 decode", 128, bfloat16),
+        _product("INT4", 1, bfloat16),
+        _product("INT4", 2048, float16),
+        _product("NF4", 1, bfloat16),
+        _product("FP8", 1, bfloat16),
         Sample("new token, bf16", _launch_new_token, bfloat16),
         Sample("pointwise, bf16", _launch_pointwise, bfloat16),
         Sample("screened head, bf16", _launch_screen, bfloat16),
@@ -36,7 +51,9 @@ def representative() -> list[Sample]:
 
 def complete() -> list[Sample]:
     """Every entry of the launch tables, and the calls that need the most shared memory."""
-    samples = [*representative(), *_table_entries(), _int4(64, bfloat16), _int4(2048, bfloat16), _int4(64, float32)]
+    samples = [*representative(), *_table_entries()]
+    for weights in "INT4", "NF4", "FP8":
+        samples += [_product(weights, *call) for call in ((64, bfloat16), (2048, bfloat16), (64, float32))]
     for dtype in bfloat16, float32:
         samples += [_attention("forward", 512, dtype, options=True), _attention("backward", 256, dtype, options=True)]
     return list({sample.name: sample for sample in samples}.values())
@@ -59,8 +76,9 @@ def _attention(call: str, dim: int, dtype: torch.dtype, options: bool = False) -
     return Sample(name, partial(_launch_attention, call, dim, dtype, options), dtype)
 
 
-def _int4(tokens: int, dtype: torch.dtype) -> Sample:
-    return Sample(f"INT4, batch {tokens}, {_DTYPES[dtype]}", partial(_launch_int4, tokens, dtype), dtype)
+def _product(weights: str, tokens: int, dtype: torch.dtype) -> Sample:
+    name = f"{weights}, batch {tokens}, {_DTYPES[dtype]}"
+    return Sample(name, partial(_launch_product, weights, tokens, dtype), dtype)
 
 
 def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -79,8 +97,14 @@ def _launch_attention(call: str, dim: int, dtype: torch.dtype, options: bool, ba
     problem = Attention(q, k, k, right=0, return_lse=True)
     if call == "ragged":
         problem = Attention(q[:1], k[:1], k[:1], _ints(3), _ints(3), left=255, right=0)
-    elif call == "paged decode":
+    elif call.endswith("decode"):
         problem = Attention(q[:, :1], k[:, :64], k[:, :64], page_table=_ints(2, 9), kv_lens=_ints(2), right=0)
+    if call.startswith("FP8"):
+        fp8 = gpu_of(q.device).fp8 or torch.float8_e4m3fn
+        cache = _empty(fp8, *problem.k.shape)
+        problem = problem._replace(k=cache, v=cache, k_scale=_floats(1), v_scale=_floats(1))
+        if not problem.decoding:
+            problem = problem._replace(q=_empty(fp8, *q.shape), q_scale=_floats(1), out_dtype=dtype)
     if options:
         problem = problem._replace(softcap=30.0, alibi_slopes=_floats(1, 8), sinks=_floats(8), seed=_ints(1))
         problem = problem._replace(dropout=0.1, mask=_empty(torch.bool, 2, 1, 512, 512), bias=_floats(1, 8, 512, 512))
@@ -91,11 +115,15 @@ def _launch_attention(call: str, dim: int, dtype: torch.dtype, options: bool, ba
         kernels.backward(problem, Backward(q, _floats(2, 8, 512), q, bias_gradient=options))
 
 
-def _launch_int4(tokens: int, dtype: torch.dtype, backend: str) -> None:
+def _launch_product(weights: str, tokens: int, dtype: torch.dtype, backend: str) -> None:
     """With all of a product's steps, and so few outputs that the inputs of a small batch are split."""
     x, layers = _empty(dtype, tokens, 4096), _load(backend, "layers")
-    weight = Int4Weight(_ints(4096, 4096 // 8), _empty(dtype, 4096 // 128, 4096, 2), 4096)
-    product = Product(x, weight, x[0], Norm(x[0], 1e-5), gated=True, residual=_empty(dtype, tokens, 2048))
+    formats: dict[str, Weight] = {
+        "INT4": Int4Weight(_ints(4096, 4096 // 8), _empty(dtype, 4096 // 128, 4096, 2), 4096),
+        "NF4": Int4Weight(_ints(4096, 4096 // 8), _floats(4096 // 64, 4096, 1), 4096, "nf4"),
+        "FP8": Fp8Weight(_empty(Fp8Weight.DTYPE, 4096, 4096), _floats(1, 4096), 4096),
+    }
+    product = Product(x, formats[weights], x[0], Norm(x[0], 1e-5), gated=True, residual=_empty(dtype, tokens, 2048))
     if not layers.linear_refusals(product):
         layers.linear(product)
 
@@ -112,6 +140,9 @@ def _launch_pointwise(backend: str) -> None:
         steps, tokens, halves = _load(backend, "pointwise"), _load(backend, "tokens"), partial(_empty, bfloat16)
         norm, pages = Norm(halves(128), 1e-5), halves(2, 64, 8, 128)
         steps.rotate(Rotation(halves(3, 48, 128), _floats(3, 128), _ints(3), pages, pages, norm, norm))
+        cache, scale = _empty(torch.float8_e4m3fn, *pages.shape), _floats(1)
+        steps.rotate(Rotation(halves(3, 48, 128), _floats(3, 128), _ints(3), cache, cache, None, None, *[scale] * 3))
+        steps.to_fp8(pages, scale, cache.dtype)
         steps.apply_gate(halves(3, 8192), None)
         tokens.take_rows(halves(9, 4096), _ints(3))
         tokens.first_largest(halves(3, 128256), _ints(3))

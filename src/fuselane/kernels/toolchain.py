@@ -51,6 +51,16 @@ class Gpu:
     def overlaps_launches(self) -> bool:
         return self.target.backend == "cuda" and self.target.arch >= 90 and not INTERPRETED
 
+    @property
+    def fp8(self) -> torch.dtype | None:
+        """The encoding that it converts and multiplies. The interpreter's conversions round wrongly."""
+        arch = self.target.arch
+        if self.target.backend == "cuda":
+            return torch.float8_e4m3fn if arch >= 89 and not INTERPRETED else None
+        if arch == "gfx942":
+            return torch.float8_e4m3fnuz
+        return torch.float8_e4m3fn if arch.startswith(("gfx95", "gfx12")) else None
+
 
 H100 = Gpu(GPUTarget("cuda", 90, 32), processors=132, shared_bytes=227 * 1024)
 
@@ -230,7 +240,11 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """An fp32 product with no TF32 rounding."""
     if INTERPRETED:  # which would multiply bf16's raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    if a.dtype.is_fp8():  # whose tensor cores sum in too few bits for a long `total`
+        product = tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
+        return product if total is None else total + product
+    else:
+        return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fuselane.errors import ArgumentTypeError
 from fuselane.ops import validation
+from fuselane.ops.casts import narrow
 from fuselane.ops.explanation import explain
-from fuselane.ops.fp8 import check_scale, encoding, narrow
+from fuselane.ops.fp8 import check_scale, encoding
 from fuselane.ops.operators import is_plain, run
 from fuselane.ops.options import FLOATS, Scale, Window, fp8_scale
 from fuselane.ops.shortcuts import with_shortcuts

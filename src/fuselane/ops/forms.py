@@ -1,6 +1,6 @@
 """What a quantizer puts in the place of a model's attention: a form that measures it, or one that runs it in FP8.
 
-Both stand in for `operators.run`, so they serve the dense batches of a module and the paged ones of the engine alike.
+Both stand in for `operators.run`. The engine takes only the scales of the second, and rounds as it fills its cache.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselane.kernels.problems import Attention
-from fuselane.ops import fp8
+from fuselane.ops.casts import narrow
 from fuselane.ops.dispatch import Results
 from fuselane.ops.operators import run
 
@@ -54,26 +54,23 @@ class Fp8:
     """Attention over keys and values in FP8. With `products`, its queries and probabilities are FP8 too."""
 
     def __init__(self, scales: tuple[float, float, float], dtype: torch.dtype, products: bool, device: torch.device):
-        self.dtype, self.products = dtype, products
-        self._scales = torch.tensor(scales, dtype=torch.float32, device=device)[:, None].unbind()  # of q, k and v
-
-    def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        _, k_scale, v_scale = self._scales_on(k.device)
-        return fp8.narrow(k, k_scale, self.dtype), fp8.narrow(v, v_scale, self.dtype)
+        self.dtype = dtype
+        q, k, v = torch.tensor(scales, dtype=torch.float32, device=device).split(1)
+        self._scales = q if products else None, k, v
 
     def __call__(self, problem: Attention) -> Results:
-        """The problem's keys and values are floats, or a cache that holds what `keys_and_values` gave."""
-        (q, k, v), (q_scale, k_scale, v_scale) = problem[:3], self._scales_on(problem.q.device)
-        if k.dtype is not self.dtype:
-            k, v = self.keys_and_values(k, v)
-        if self.products:
-            problem = problem._replace(q=fp8.narrow(q, q_scale, self.dtype), q_scale=q_scale, out_dtype=q.dtype)
+        q_scale, k_scale, v_scale = self.scales_on(problem.q.device)
+        if q_scale is not None:
+            q = narrow(problem.q, q_scale, self.dtype)
+            problem = problem._replace(q=q, q_scale=q_scale, out_dtype=problem.q.dtype)
+        k, v = narrow(problem.k, k_scale, self.dtype), narrow(problem.v, v_scale, self.dtype)
         return run(problem._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale))
 
-    def _scales_on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """They follow the inputs. As a module's buffers they would also follow it into 16 bits."""
-        if self._scales[0].device != device:
-            self._scales = tuple(scale.to(device) for scale in self._scales)
+    def scales_on(self, device: torch.device) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Those of q, k and v follow the inputs. As a module's buffers they would also follow it into 16 bits."""
+        q, k, v = self._scales
+        if k.device != device:
+            self._scales = None if q is None else q.to(device), k.to(device), v.to(device)
         return self._scales
 
 

@@ -1,14 +1,13 @@
 """A decoder layer's fused steps other than attention, each on the fastest backend that takes it."""
 
-import warnings
-from functools import cache
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fuselane.kernels.problems import Attention, Product, Rotation
 from fuselane.ops import backends, operators, torch_layers
-from fuselane.ops.forms import Form, Fp8
+from fuselane.ops.forms import Form, Fp8, Measuring
 
 
 def linear(product: Product) -> Tensor:
@@ -16,8 +15,6 @@ def linear(product: Product) -> Tensor:
         for name in backends.usable(product.x.device):
             layers = backends.load(name, "layers")
             if not layers.linear_refusals(product):
-                if name == "torch" and (reasons := product.kernel_limits()):
-                    _warn_slow(*reasons)
                 return layers.linear(product)
     return torch_layers.linear(product)
 
@@ -34,20 +31,18 @@ def attend(rotation: Rotation, problem: Attention, form: Form | None = None) -> 
     The index tensors and the cache must be older than the last kernel that fuselane did not launch, since they may be
     read while earlier kernels still run.
     """
-    if form is not None:
-        q = torch_layers.rotate(rotation, form.keys_and_values) if isinstance(form, Fp8) else rotate(rotation)
-        return form(problem._replace(q=q.view(problem.q.shape)))[0]
-    if _suits_kernels(problem.q) and "hopper" in backends.usable(problem.q.device):
+    if isinstance(form, Fp8):
+        q_scale, k_scale, v_scale = form.scales_on(problem.q.device)
+        rotation = replace(rotation, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+        problem = problem._replace(k_scale=k_scale, v_scale=v_scale)
+    if not isinstance(form, Measuring) and _suits_kernels(problem.q) and "hopper" in backends.usable(problem.q.device):
         layers = backends.load("hopper", "layers")
         if layers.can_attend(problem):
             return layers.attend(rotation, problem)
-    return operators.run(problem._replace(q=rotate(rotation).view(problem.q.shape)))[0]
-
-
-@cache
-def _warn_slow(reason: str) -> None:
-    message = f"fuselane's linear layers are on the slow PyTorch path: {reason}. INT4 and 16-bit weights have kernels"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if rotation.q_scale is not None:
+        problem = problem._replace(q_scale=rotation.q_scale, out_dtype=problem.q.dtype)
+    run = form if isinstance(form, Measuring) else operators.run
+    return run(problem._replace(q=rotate(rotation).view(problem.q.shape)))[0]
 
 
 def _suits_kernels(x: Tensor) -> bool:

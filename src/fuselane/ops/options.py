@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.cuda import is_current_stream_capturing
 
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.kernels.problems import FP8_GAINS, UNBOUNDED, Attention
-from fuselane.ops import fp8
+from fuselane.ops import fp8, replays
 
 Window = tuple[int | None, int | None]
 Scale = float | Tensor
@@ -85,7 +87,10 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
 
 
 def fp8_scale(name: str, scale: Any, x: Tensor) -> Tensor:
-    """fp32 [heads or 1], for x [..., heads, dim]. A tensor's values are not read, as that would stall a GPU."""
+    """fp32 [heads or 1], for x [..., heads, dim].
+
+    Reading a tensor stalls a GPU, so only the first call of a geometry does. Kernels turn a bad scale into NaN.
+    """
     if not isinstance(scale, Tensor):
         fp8.check_scale(name, value := _number(name, scale, "a number, or a tensor with one value or one a head"))
         return x.new_full((1,), value, dtype=torch.float32)
@@ -93,7 +98,10 @@ def fp8_scale(name: str, scale: Any, x: Tensor) -> Tensor:
         raise ArgumentError(f"{name} has shape {list(scale.shape)}; give one value, or one a head: [{x.shape[-2]}]")
     if scale.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(f"{name} requires a gradient, and gets none; detach it")
-    return scale.float().reshape(-1).contiguous()
+    scale = scale.float().reshape(-1).contiguous()
+    if x.is_cuda and not is_compiling() and replays.watched.get() is not None and not is_current_stream_capturing():
+        fp8.check_scale(name, *scale.tolist())
+    return scale
 
 
 def _scale_of(name: str, x: Tensor, scale: Any) -> Tensor | None:

@@ -1,13 +1,11 @@
 """PyTorch twins of the layer kernels: the path for CPUs, and for GPUs without Triton."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Rotation, Weight
-from fuselane.ops import cpu_products
+from fuselane.ops import cpu_products, fp8
 
 _GPU_CHUNK = 2**23  # weights widened at once, in about 100 MB
 
@@ -57,11 +55,8 @@ def widened_product(x: Tensor, weight: Int4Weight | Fp8Weight) -> Tensor:
     return y
 
 
-def rotate(rotation: Rotation, encode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None) -> Tensor:
-    """Queries and keys turn together: for a few tokens, the cost is in the number of operators.
-
-    `encode` puts the keys and values in the cache's format.
-    """
+def rotate(rotation: Rotation) -> Tensor:
+    """Queries and keys turn together: for a few tokens, the cost is in the number of operators."""
     qkv, slots, (_, _, kv_heads, dim) = rotation.qkv, rotation.slots, rotation.k_pages.shape
     heads = qkv.shape[1] - 2 * kv_heads
     qk, v = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
@@ -72,8 +67,8 @@ def rotate(rotation: Rotation, encode: Callable[[Tensor, Tensor], tuple[Tensor, 
     q, k = turned.to(qkv.dtype).split_with_sizes([heads, kv_heads], 1)
     if min(slots.tolist(), default=0) < 0:
         slots, k, v = (x[slots >= 0] for x in (slots, k, v))
-    if encode is not None:
-        k, v = encode(k, v)
+    scaled = (q, rotation.q_scale), (k, rotation.k_scale), (v, rotation.v_scale)
+    q, k, v = (x if scale is None else fp8.narrow(x, scale, rotation.k_pages.dtype) for x, scale in scaled)
     rotation.k_pages.view(-1, kv_heads, dim).index_put_((slots,), k)
     rotation.v_pages.view(-1, kv_heads, dim).index_put_((slots,), v)
     return q

@@ -66,11 +66,6 @@ class Request:
 
     def forms(self, checkpoint: Checkpoint, device: torch.device) -> list[Fp8 | None]:
         """One a layer. No weight is loaded yet."""
-        if device.type != "cpu":
-            raise UnsupportedError(
-                f"the engine has no FP8 kernels for attention or its cache on {device}; "
-                "use device='cpu' (--device cpu), which rounds as they would, or leave FP8 out"
-            )
         settings, identify, dtype = self.scales.settings, partial(_fingerprint, checkpoint), fp8.encoding(None, device)
         forms = self.scales.forms(_names(checkpoint), identify, dtype, self.products, device)
         for cache in "k_cache", "v_cache":

@@ -48,7 +48,7 @@ def run(
 
 
 def _describe(case: Case) -> Row:
-    names = "measure", "layout", "heads", "kv_heads", "dim", "causal", "window", "bias", "dropout"
+    names = "measure", "layout", "heads", "kv_heads", "dim", "causal", "window", "bias", "dropout", "fp8"
     sizes = {"sequences": len(case.lengths), "keys": sum(case.lengths), "dtype": case.dtype_name}
     return sizes | {name: getattr(case, name) for name in names}
 
@@ -96,5 +96,5 @@ def _rates(case: Case, seconds: float, peak: Peak | None) -> Row:
     rates = {"tflops": case.flops / seconds / 1e12, "terabytes_per_second": case.nbytes / seconds / 1e12}
     if peak is None:
         return rates
-    floor = peak.floor(case.flops, case.nbytes)
+    floor = peak.floor(case.flops / (2 if case.fp8 == "all" else 1), case.nbytes)
     return rates | {"floor_microseconds": floor * 1e6, "percent_of_floor": 100 * floor / seconds}

@@ -1,6 +1,7 @@
 """One thing to time: its shape, its options, and the work that it needs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError
+from fuselane.ops.attention import to_fp8
 
 LAYOUTS = ("dense", "ragged", "decode")
 MEASURES = ("forward", "backward", "host")
 MOST_SEQUENCES = 1 << 20
+FP8_PARTS = {None: "", "cache": "kv", "all": "qkv"}
+FP8_SCALE = 1 / 32  # a power of two, so that 16 bits hold the same numbers
 
 
 class Inputs(NamedTuple):
@@ -40,6 +44,7 @@ class Case:
     dropout: float = 0.0
     measure: str = "forward"
     dtype: torch.dtype = torch.bfloat16
+    fp8: str | None = None  # one of FP8_PARTS. A peer with no FP8 gets the same numbers in `dtype`.
 
     def __post_init__(self) -> None:
         for name, choices in ("layout", LAYOUTS), ("measure", MEASURES):
@@ -57,6 +62,10 @@ class Case:
             raise ArgumentError(f"a bias needs the dense layout, and {self.name} is {self.layout}")
         if not 0 <= self.dropout < 1:
             raise ArgumentError(f"dropout is {self.dropout}; use a number from 0 to below 1")
+        if self.fp8 not in FP8_PARTS:
+            raise ArgumentError(f"fp8 is {self.fp8!r}; use cache or all")
+        if self.fp8 and self.measure == "backward":
+            raise ArgumentError(f"FP8 has no backward pass; leave out {self.name}")
         if self.layout == "decode" and self.measure == "backward":
             raise ArgumentError(f"decode has no backward pass; leave out {self.name}")
 
@@ -88,9 +97,10 @@ class Case:
     def nbytes(self) -> int:
         """What must be read or written. The backward pass has a gradient beside each of q, k, v and the output."""
         keys = sum(min(n, self.window or n) if self.layout == "decode" else n for n in self.lengths)
-        elements = 2 * self.dim * (sum(self.query_lengths) * self.heads + keys * self.kv_heads)
+        rows = dict.fromkeys("qo", sum(self.query_lengths) * self.heads) | dict.fromkeys("kv", keys * self.kv_heads)
+        size = self.dim * sum(n * (1 if x in FP8_PARTS[self.fp8] else self.dtype.itemsize) for x, n in rows.items())
         bias = int(self._scores / len(self.lengths)) if self.bias else 0
-        return ((2 if self.measure == "backward" else 1) * elements + bias) * self.dtype.itemsize
+        return (2 if self.measure == "backward" else 1) * size + bias * self.dtype.itemsize
 
     @property
     def _scores(self) -> float:
@@ -104,7 +114,15 @@ class Case:
         randn = partial(torch.randn, dtype=self.dtype, device=generator.device, generator=generator)
         shapes = [(sum(self.query_lengths), self.heads)] + [(sum(self.lengths), self.kv_heads)] * 2
         q, k, v = (randn((*shape, self.dim), requires_grad=self.measure == "backward") for shape in shapes)
+        for x, narrow in zip((q, k, v), self.narrowed((q, k, v)), strict=True):
+            if narrow is not x:
+                x.copy_(narrow).mul_(FP8_SCALE)
         return Inputs(q, k, v, randn((1, self.heads, self.lengths[0], self.lengths[0])) if self.bias else None)
+
+    def narrowed(self, qkv: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """With those in FP8 that the case has so."""
+        parts = FP8_PARTS[self.fp8]
+        return tuple(to_fp8(x, FP8_SCALE) if name in parts else x for name, x in zip("qkv", qkv, strict=True))
 
     def changed(self, **changes: Any) -> "Case":
         """Its name lists the changes."""

@@ -23,7 +23,7 @@ def output(case: Case, inputs: Inputs, out: Tensor) -> None:
         positions = keys + before_end if case.causal else None
         bias = None if inputs.bias is None else inputs.bias[0][:, before_end]
         expected = reference.attend(inputs.q[rows], inputs.k[span], inputs.v[span], positions, case.window, bias)
-        reference.check_rows(out[rows], expected)
+        reference.check_rows(out[rows], expected, fp8=case.fp8 == "all")
 
 
 def gradients(case: Case, inputs: Inputs, d_out: Tensor, found: Sequence[Tensor]) -> None:

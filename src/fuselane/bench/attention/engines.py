@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuselane.bench.attention.cases import Case, Inputs
+from fuselane.bench.attention.cases import FP8_PARTS, FP8_SCALE, Case, Inputs
 from fuselane.ops.attention import attention, attention_paged, attention_varlen, explain
 
 Triple = tuple[Tensor, ...]  # q, k and v
@@ -75,6 +75,9 @@ def _fuselane(backend: str | None, case: Case, inputs: Inputs) -> Prepared:
     else:
         function, (qkv, options["page_table"]) = attention_paged, _paged(case, inputs)
         options["kv_lens"] = offsets(case.lengths, inputs.q.device).diff()
+    qkv = case.narrowed(qkv)
+    options |= {f"{name}_scale": torch.full((1,), FP8_SCALE, device=qkv[0].device) for name in FP8_PARTS[case.fp8]}
+    options |= {"out_dtype": case.dtype} if case.fp8 == "all" else {}
     plan = explain(*qkv, **options)
     return Prepared(partial(function, **options), qkv, plan.backward if case.measure == "backward" else plan.backend)
 

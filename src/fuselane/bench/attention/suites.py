@@ -37,6 +37,8 @@ def _for_gpus() -> list[Case]:
         _dense(32, 512, 32, 32, 64, causal=False, measure="backward"),
         _dense(4, 4096, 16, 16, causal=False, bias=True),
         _dense(1, 128, measure="host"),
+        _in_fp8("all", _dense(2, 8192)),
+        *(_in_fp8("cache", _decode(*size)) for size in [(16, 2048), (64, 4096), (256, 256)]),
     ]
 
 
@@ -96,6 +98,10 @@ def _dense(
 
 def _ragged(name: str, lengths: Iterable[int], **options: Any) -> Case:
     return Case(f"ragged-{name}", "ragged", tuple(lengths), **options)
+
+
+def _in_fp8(parts: str, case: Case) -> Case:
+    return replace(case, name=f"fp8-{case.name}", fp8=parts)
 
 
 def _decode(batch: int, length: int) -> Case:

@@ -78,7 +78,8 @@ def _measure(
 
     first = [engine(weight) for weight in weights]
     for y, x, weight, product in zip(multiply(first), xs, weights, first, strict=True):
-        reference.check_rows(y, reference.project(x, Linear((product.matrix or weight.dequantize)())))
+        expected = reference.project(x, Linear((product.matrix or weight.dequantize)()))
+        reference.check_rows(y, expected, fp8=product.coarse)
     nbytes = sum(product.nbytes for product in first)
     more = [[engine(weight) for weight in weights] for _ in range(timing.copies_to_overflow_cache(nbytes, device) - 1)]
     seconds = timing.rotating([partial(multiply, layer) for layer in [first, *more]], device)
@@ -90,5 +91,5 @@ def _measure(
         "microseconds": seconds * 1e6,
         "tflops": flops / seconds / 1e12,
         "terabytes_per_second": nbytes / seconds / 1e12,
-        "floor_microseconds": peak and 1e6 * peak.floor(flops, nbytes),
+        "floor_microseconds": peak and 1e6 * peak.floor(flops / (2 if first[0].coarse else 1), nbytes),
     }

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.bench.rows import name_of, version
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.problems import Fp8Weight, Int4Weight
+from fuselane.model import codebook, fp8
 from fuselane.model.linear import Linear
 
 
@@ -21,6 +22,7 @@ class Prepared(NamedTuple):
     weights: str = "int4"
     version: str | None = None  # of its package, if that is not fuselane or torch
     matrix: Callable[[], Tensor] | None = None  # what it multiplies by, if its format cannot hold the weight given
+    coarse: bool = False  # whether it may round the activations to FP8
 
 
 Engine = Callable[[Int4Weight], Prepared]
@@ -28,6 +30,11 @@ Engine = Callable[[Int4Weight], Prepared]
 
 def _int4(weight: Int4Weight) -> Prepared:
     return Prepared(Linear(replace(weight, words=weight.words.clone(), groups=weight.groups.clone())), weight.nbytes)
+
+
+def _rounded_again(quantize: Callable[[Tensor], Int4Weight | Fp8Weight], weight: Int4Weight) -> Prepared:
+    own = quantize(weight.dequantize().contiguous())
+    return Prepared(Linear(own), own.nbytes, own.format, matrix=own.dequantize, coarse=isinstance(own, Fp8Weight))
 
 
 def _float(weight: Int4Weight) -> Prepared:
@@ -78,7 +85,12 @@ def _humming(weight: Int4Weight) -> Prepared:
     return Prepared(layer, packed.nbytes + scales.nbytes, "int4 symmetric", package, symmetric.dequantize)
 
 
-OURS: dict[str, Engine] = {"fuselane int4": _int4, "fuselane float": _float}
+OURS: dict[str, Engine] = {
+    "fuselane int4": _int4,
+    "fuselane nf4": partial(_rounded_again, codebook.quantize_nf4),
+    "fuselane fp8": partial(_rounded_again, fp8.quantize),
+    "fuselane float": _float,
+}
 
 
 def peers(device: torch.device) -> dict[str, Engine]:

@@ -15,7 +15,8 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def refusals(problem: Attention) -> list[str]:
-    reasons = _limits(problem, 256, problem[1:3] if problem.decoding else problem[:3])  # decode reads q by pointer
+    copied = problem[1:3] if problem.decoding else problem[:3]  # decode reads q by pointer
+    reasons = _limits(problem, 256 if problem.k_scale is None else 128, copied)
     # The longest sequence decides whether a table is one page wide, and must not decide the others' bits.
     page = problem.k.shape[1] if problem.deterministic and problem.page else problem.page
     if page is not None and page not in (16, 32, 64) and page % 128:
@@ -34,8 +35,10 @@ def backward_refusals(problem: Attention) -> list[str]:
 
 def _limits(problem: Attention, widest: int, copied: tuple) -> list[str]:
     q, v, reasons = problem.q, problem.v, problem.kernel_limits()
-    if q.dtype not in (torch.float16, torch.bfloat16):
-        reasons.append(f"it takes float16 or bfloat16, not {q.dtype}")
+    if (dtype := problem.out_dtype or q.dtype) not in (torch.float16, torch.bfloat16):
+        reasons.append(f"it takes float16 or bfloat16, not {dtype}")
+    if v.dtype is torch.float8_e4m3fnuz:
+        reasons.append(f"it takes float8_e4m3fn, not {v.dtype}")
     if sizes := [size for size in (q.shape[3], v.shape[3]) if size > widest or size % 8]:
         reasons.append(f"it takes head sizes that are multiples of 8 up to {widest}, not {sizes[0]}")
     if not all(map(addressable, copied)):

@@ -6,6 +6,8 @@ A tile in shared memory is a tuple of such parts, in whole boxes of the copy eng
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fuselane.kernels.hopper.dialect import reinterpret
+
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
@@ -24,16 +26,27 @@ def nbytes(tile: gl.tuple) -> int:
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr) -> tuple:
-    PARTS: gl.constexpr = parts(DIM, 64)
+    BITS: gl.constexpr = dtype.primitive_bitwidth
+    PARTS: gl.constexpr = parts(DIM, 1024 // BITS)
     tiles: gl.tuple = ()
     for i in gl.static_range(len(PARTS)):
-        tiles += (gl.allocate_shared_memory(dtype, [COUNT, ROWS, PARTS[i][1]], SWIZZLED),)
+        tiles += (gl.allocate_shared_memory(dtype, [COUNT, ROWS, PARTS[i][1]], gl.NVMMASharedLayout(128, BITS)),)
     return tiles
 
 
 @gluon.jit
 def pick(tiles: gl.tuple, index: gl.tensor) -> gl.tuple:
     return [part.index(index) for part in tiles]
+
+
+@gluon.jit
+def holding(tile: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+    """A 16-bit tile as room for `dtype`. FP8 takes 128 columns."""
+    if dtype.is_fp8():
+        shape: gl.constexpr = [tile[0].shape[1] // 64, tile[0].shape[0], 128]
+        return (reinterpret(tile[0], dtype, shape, gl.NVMMASharedLayout(128, 8)).index(0),)
+    else:
+        return tile
 
 
 @gluon.jit

@@ -14,8 +14,9 @@ from triton.experimental.gluon import language as gl
 from fuselane.kernels.hopper.blocks import open_stream, send_blocks
 from fuselane.kernels.hopper.narrow import KEYS, WARPS, absorb_warps, attend_by_warp, parts_layout
 from fuselane.kernels.hopper.rows import Rows, describe_rows
-from fuselane.kernels.parts.options import Options, conclude, options_of, softmax_scale
-from fuselane.kernels.parts.rotary import head_norms, turned
+from fuselane.kernels.parts.fp8 import widen
+from fuselane.kernels.parts.options import Options, conclude, options_of, softmax_scale, tile_scales
+from fuselane.kernels.parts.rotary import caches, head_norms, put, turned
 from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer
 from fuselane.kernels.parts.splits import (
     MOST_SEQUENCES,
@@ -69,12 +70,12 @@ def forward(problem: Attention, rotation: Rotation | None = None) -> tuple[torch
         q.device,
         *(strided(q), strided(k), strided(v), *describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
         *(results, table, problem.kv_lens, segment_scratch(problem, programs, padded_dim)),
-        (None,) if rotation is None else (rotation.turns, rotation.slots, k, v, *head_norms(rotation)),
+        (None,) if rotation is None else (rotation.turns, rotation.slots, *caches(rotation), *head_norms(rotation)),
         *cut(problem, 64, problem.group).extent,
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, reach(problem.right), options_of(problem)),
         Shape(problem.group, rows, q.shape[3], v.shape[3], padded_dim, problem.page),
-        _RING_BYTES // (2 * KEYS.value * padded_dim * k.itemsize),
+        _RING_BYTES // (2 * KEYS.value * max(padded_dim * k.itemsize, 128)),
         num_warps=WARPS.value,
         maxnreg=80 if rotation and rows <= 8 else 168,  # 80 leaves half the registers to the kernels around it
     )
@@ -155,14 +156,14 @@ def _take_new_token(
     key = heads + (extent.packs * SHAPE.group + tile.pack) * DIM
     value = gl.load(key + extent.packs * DIM + column, column < DIM, 0)
     queries = turned(heads + (tile.pack * SHAPE.group + row) * DIM, row < SHAPE.group, column, turns, q_gains, eps, DIM)
-    queries, key = queries.to(dtype), turned(key, True, column, turns, k_gains, eps, DIM).to(dtype)
+    queries, key = queries.to(dtype), turned(key, True, column, turns, k_gains, eps, DIM)
     mine = segment.index == 0
     in_cache = (slot * extent.packs + tile.pack) * DIM + column
-    gl.store(k_pages + in_cache, key, mine & (slot >= 0) & (column < DIM))
-    gl.store(v_pages + in_cache, value, mine & (slot >= 0) & (column < DIM))
+    kept = mine & (slot >= 0) & (column < DIM)
+    key, value = put(k_pages, in_cache, key, kept), put(v_pages, in_cache, value, kept)
 
-    peak = gl.where(mine, gl.sum(queries.to(gl.float32) * key.to(gl.float32), 1) * scale, NO_PEAK)[:, None]
-    return queries, (gl.where(mine & (row >= 0), value.to(gl.float32), 0), peak, gl.where(mine, row * 0 + 1.0, 0))
+    peak = gl.where(mine, gl.sum(queries.to(gl.float32) * key, 1) * scale, NO_PEAK)[:, None]
+    return queries, (gl.where(mine & (row >= 0), value, 0), peak, gl.where(mine, row * 0 + 1.0, 0))
 
 
 @gluon.jit
@@ -172,7 +173,7 @@ def _consume(
     new: gl.tuple,
     results: gl.tuple,
     scratch: gl.tuple,
-    options: Options,
+    given: Options,
     extent: Extent,
     kv_lens: gl.tensor,
     bounds: gl.tuple,
@@ -181,12 +182,13 @@ def _consume(
     ROWS: gl.constexpr = SHAPE.rows
     DIM: gl.constexpr = SHAPE.padded_dim
     flat: gl.constexpr = gl.SliceLayout(1, parts_layout(DIM))
-    scale = softmax_scale(options)
     if new[0] is None:
         await_inputs()
     walk, turn = _start(extent, kv_lens, bounds), 0
     while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
+        options = Options(*tile_scales(given, tile.pack * SHAPE.group), *given[2:])
+        scale = softmax_scale(options)
         row, column = gl.arange(0, ROWS, gl.SliceLayout(1, flat)), gl.arange(0, DIM, gl.SliceLayout(0, flat))
         zero = gl.zeros([ROWS, 1], gl.float32, flat)
         state = gl.zeros([ROWS, DIM], gl.float32, flat), zero + NO_PEAK, zero
@@ -194,6 +196,8 @@ def _consume(
             window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
             if new[0] is None:
                 queries = load_queries(q, tile, tile.sequence, row, column, SHAPE.group)
+                if queries.dtype.is_fp8():  # as this instruction would, with no speed to gain
+                    queries = widen(queries, gl.float16)
             else:
                 queries, state = _take_new_token(q, new, (extent, tile, segment), (row, column), scale, SHAPE)
                 window = Window(window.behind, window.ahead, window.keys - 1)
@@ -252,7 +256,8 @@ def _decode(
     STAGES: gl.constexpr,
 ) -> None:
     options = given
-    q = Strided(q.base, q.batch, q.row, q.head, q.column, SHAPE.dim * 2)  # a constant width leaves less to do
+    WIDTH: gl.constexpr = SHAPE.dim * q.base.dtype.element_ty.primitive_bitwidth // 8
+    q = Strided(q.base, q.batch, q.row, q.head, q.column, WIDTH)  # a constant leaves less to do
     admit_next_kernel()
     DIM: gl.constexpr = SHAPE.padded_dim
     streams = open_stream(k.dtype, STAGES, KEYS, DIM, 1), open_stream(k.dtype, STAGES, KEYS, DIM, 1)

@@ -33,16 +33,19 @@ else:
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON >= (3, 9) else "_reinterpret")
 
 
-# By the number of consumers: a thread's registers at launch, then a consumer's and the producer's.
+# By the number of consumers: a thread's registers at launch, then a consumer's and a helper's.
 REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32), 4: (96, 112, 32)}
 
 
 @builtin
-def divide_work(consumer: Any, producer: Any, count: Any, _semantic: Any = None, _generator: Any = None) -> None:
-    """Run `count` consumer warpgroups, each with its number as a last argument, beside one producer warp."""
-    (consume, arguments), (_, *registers), others = consumer, REGISTERS[count.value], count.value - 1
-    partitions = [(consume, (*arguments, gl.constexpr(i))) for i in range(count.value)] + [producer]
-    _semantic.warp_specialize(partitions, [4] * others + [1], registers[:1] * others + registers[1:], _generator)
+def divide_work(
+    consumer: Any, count: Any, helpers: Any, warps: Any, _semantic: Any = None, _generator: Any = None
+) -> None:
+    """Run `count` consumer warpgroups, each with its number as a last argument, beside those `helpers` with `warps`."""
+    (consume, arguments), (_, many, few), others = consumer, REGISTERS[count.value], count.value - 1
+    sizes = [size.value for size in warps if size.value]
+    partitions = [(consume, (*arguments, gl.constexpr(i))) for i in range(count.value)] + list(helpers)[: len(sizes)]
+    _semantic.warp_specialize(partitions, [4] * others + sizes, [many] * others + [few] * len(sizes), _generator)
 
 
 @builtin

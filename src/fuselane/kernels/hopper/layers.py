@@ -7,26 +7,25 @@ from fuselane.kernels.hopper import attention, decode
 from fuselane.kernels.hopper.dialect import copyable
 from fuselane.kernels.hopper.matmul import MOST_FLOAT_TOKENS, matmul
 from fuselane.kernels.hopper.matvec import fits, matvec
-from fuselane.kernels.portable.pointwise import normalize
-from fuselane.kernels.problems import Attention, Int4Weight, Product, Rotation
+from fuselane.kernels.hopper.weights import FP8_GROUP, parts_of
+from fuselane.kernels.problems import Attention, Fp8Weight, Product, Rotation
 
 
 def linear_refusals(product: Product) -> list[str]:
     x, weight = product.x, product.weight
-    if reasons := product.kernel_limits():
-        return reasons
     if x.dtype not in (torch.float16, torch.bfloat16):
         return [f"it takes float16 or bfloat16, not {x.dtype}"]
-    if not isinstance(weight, Int4Weight) and len(x) > MOST_FLOAT_TOKENS:
+    if isinstance(weight, Tensor) and len(x) > MOST_FLOAT_TOKENS:
         return ["cuBLAS is faster on 16-bit weights for this many tokens"]
-    matrices = (weight.words, weight.packed_groups()) if isinstance(weight, Int4Weight) else (weight,)
-    if not all(map(copyable, (x, *matrices))):
+    if isinstance(weight, Fp8Weight) and not (weight.by_row or weight.group_size == FP8_GROUP):
+        return [f"it takes FP8 scales by row or in groups of {FP8_GROUP}, not {weight.group_size}"]
+    if not all(copyable(part) for part in (x, *parts_of(weight)) if part is not None):
         return ["it takes rows that start on 16-byte boundaries"]
     return []
 
 
 def linear(product: Product) -> Tensor:
-    return matvec(product) if fits(product) else matmul(normalize(product.x, product.norm), product)
+    return matvec(product) if fits(product) else matmul(product)
 
 
 def can_attend(problem: Attention) -> bool:

@@ -1,7 +1,8 @@
 """A product for more than a few tokens, which lie along the side of wgmma that may be as narrow as 16.
 
-INT4 weights are dequantized straight into its register operand: while the tensor cores work on some inputs, the warps
-dequantize the next. Weights and tokens each have a producer warp, since only tokens must wait for the kernel before.
+4-bit weights are dequantized straight into its register operand: while the tensor cores work on some inputs, the warps
+dequantize the next. FP8 weights meet tokens in FP8. Weights and tokens each have a producer warp, since only tokens
+must wait for the kernel before.
 """
 
 from dataclasses import dataclass
@@ -24,12 +25,13 @@ from fuselane.kernels.hopper.channel import (
     send,
     stages_for,
 )
-from fuselane.kernels.hopper.dialect import async_load, describe
+from fuselane.kernels.hopper.dialect import async_load, describe, relabel
 from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
 from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
-from fuselane.kernels.problems import Int4Weight, Product
+from fuselane.kernels.portable.pointwise import normalize, normalize_to_fp8
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 
@@ -43,6 +45,17 @@ class Work:
     splits: int
     gated: bool
     once: bool  # whether each weight is read about once
+    codebook: str | None
+
+
+class After(NamedTuple):
+    """What the sums meet on their way out. Any but the last may be None."""
+
+    row_scales: gl.tensor
+    token_scales: gl.tensor
+    bias: gl.tensor
+    residual: gl.tensor
+    out: gl.tensor
 
 
 class _Tile(NamedTuple):
@@ -69,6 +82,16 @@ _FLOAT_TILES = {
     64: _Tile(128, 128, 4, 4, 0.008, 3.0),
     128: _Tile(128, 128, 3, 3, 0.009, 5.0),
 }
+_FP8_TILES = {
+    16: _Tile(256, 256, 5, 5, 0.004, 1.5),
+    32: _Tile(256, 256, 5, 5, 0.004, 2.0),
+    64: _Tile(256, 256, 4, 4, 0.004, 3.0),
+    128: _Tile(128, 128, 6, 6, 0.0045, 5.0),
+    256: _Tile(128, 128, 4, 4, 0.0055, 10.0),
+}
+# A chunk is one group, whose sums take as many registers again.
+_GROUPED_FP8_TILES = {n: _Tile(128, 128, 6, 6, *tile[4:]) for n, tile in _FP8_TILES.items() if n <= 128}
+_TILES = {"4-bit": _INT4_TILES, "float": _FLOAT_TILES, "fp8": _FP8_TILES, "grouped fp8": _GROUPED_FP8_TILES}
 MOST_FLOAT_TOKENS = max(_FLOAT_TILES)
 _ROWS = gl.constexpr(128)
 _STEP = gl.constexpr(32)  # the inputs that are dequantized at a time
@@ -76,7 +99,7 @@ _LAG = gl.constexpr(2)  # the steps in flight meanwhile; at most a piece
 
 
 @cache
-def _quickest(coded: bool, tokens: int, outputs: int, inputs: int, processors: int) -> tuple[int, _Tile, int]:
+def _quickest(kind: str, tokens: int, outputs: int, inputs: int, processors: int) -> tuple[int, _Tile, int]:
     """A tile's tokens, feed and splits. Few tiles leave processors idle, but narrow ones and splits cost time."""
 
     def time(choice: tuple[int, _Tile, int]) -> float:
@@ -85,25 +108,31 @@ def _quickest(coded: bool, tokens: int, outputs: int, inputs: int, processors: i
         chunks = -(-inputs // (tile.chunk * splits))
         return rounds * (1 + chunks * tile.chunk * tile.per_input + tile.per_split * (splits > 1) * (1 + splits / 16))
 
-    tiles = _INT4_TILES if coded else _FLOAT_TILES
-    return min(((*tile, splits) for tile in tiles.items() for splits in range(1, 9)), key=time)
+    return min(((*tile, splits) for tile in _TILES[kind].items() for splits in range(1, 9)), key=time)
 
 
-def matmul(x: Tensor, product: Product) -> Tensor:
-    """`x` is the product's, already normalized."""
-    (outputs, inputs), coded = product.weight.shape, isinstance(product.weight, Int4Weight)
+def matmul(product: Product) -> Tensor:
+    weight, (outputs, inputs) = product.weight, product.weight.shape
+    if isinstance(weight, Fp8Weight):
+        x, token_scales = normalize_to_fp8(product.x, product.norm)
+        kind, row_scales = ("fp8", weight.scales) if weight.by_row else ("grouped fp8", None)
+    else:
+        x, token_scales, row_scales = normalize(product.x, product.norm), None, None
+        kind = "4-bit" if isinstance(weight, Int4Weight) else "float"
     processors, rows = gpu_of(x.device).processors, _ROWS.value
     # Lengths share settings by powers of two, so that few kernels are ever compiled.
-    tokens, tile, splits = _quickest(coded, min(1 << (len(x) - 1).bit_length(), 2048), outputs, inputs, processors)
+    tokens, tile, splits = _quickest(kind, min(1 << (len(x) - 1).bit_length(), 2048), outputs, inputs, processors)
     tiles = -(-len(x) // tokens) * -(-outputs // rows)
-    out = product.new_result()
+    out, (matrix, groups) = product.new_result(), describe_weight(weight, rows, tile.chunk)
+    chunks, codebook = -(-inputs // tile.chunk), getattr(weight, "codebook", None)
     launch(
         _matmul,
         processors,
         x.device,
-        *(*describe_weight(product.weight, rows, tile.chunk), describe(x, [tokens, tile.piece])),
-        *(product.bias, product.residual, out, split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device)),
-        *(len(x), Work(outputs, -(-inputs // tile.chunk), tokens, splits, product.gated, once=len(x) <= 256)),
+        *(matrix, groups if row_scales is None else None, describe(x, [tokens, tile.piece])),
+        After(row_scales, token_scales, product.bias, product.residual, out),
+        split_scratch(2 * tiles, splits, rows // 2 * tokens, x.device),
+        *(len(x), Work(outputs, chunks, tokens, splits, product.gated, len(x) <= 256, codebook)),
         *(tile.weight_stages, tile.token_stages),
         num_warps=4,
         maxnreg=168,
@@ -180,7 +209,9 @@ def _pieces(words: gl.tensor, COUNT: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def _add_codes(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
+def _add_codes(
+    y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr, CODEBOOK: gl.constexpr
+) -> gl.tensor:
     """Add one chunk into y [rows, tokens]. It ends with nothing in flight, or ptxas would serialize the loop."""
     ROWS: gl.constexpr = y.shape[0]
     STEPS: gl.constexpr = ring.matrix.shape[2] * 8 // _STEP
@@ -191,7 +222,7 @@ def _add_codes(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST
     sums, piece = y, turn * (STEPS // PER_PIECE)
     weights: gl.tuple = ()
     for i in gl.static_range(STEPS):
-        weights += (gl.convert_layout(dequantize(words[i], groups[i], x.tiles.dtype), operand, assert_trivial=True),)
+        weights += (relabel(dequantize(words[i], groups[i], x.tiles.dtype, CODEBOOK), operand),)
         if i % PER_PIECE == 0:
             columns = x.tiles.index(receive(x.channel, piece + i // PER_PIECE))
         sums = warpgroup_mma(
@@ -210,10 +241,17 @@ def _add_codes(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST
 
 @gluon.jit
 def _add_floats(y: gl.tensor, ring: WeightRing, x: Stream, turn: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tensor:
-    weights = ring.matrix.index(receive(ring.channel, turn)).slice(FIRST_ROW, y.shape[0])
-    sums = warpgroup_mma(weights, x.tiles.index(receive(x.channel, turn)).permute((1, 0)), y, is_async=True)
-    y = warpgroup_mma_wait(0, (sums,))
-    release(ring.channel, turn)
+    GROUPED: gl.constexpr = ring.groups.dtype == gl.float32
+    stage = receive(ring.channel, turn)
+    weights, columns = ring.matrix.index(stage).slice(FIRST_ROW, y.shape[0]), x.tiles.index(receive(x.channel, turn))
+    sums = warpgroup_mma(weights, columns.permute((1, 0)), y, use_acc=not GROUPED, is_async=True)
+    if GROUPED:
+        scales = ring.groups.index(stage).slice(FIRST_ROW, y.shape[0], dim=1).permute((1, 0)).load(y.type.layout)
+        y += scales * warpgroup_mma_wait(0, (sums,))
+        release_after_loads(ring.channel, turn)
+    else:
+        y = warpgroup_mma_wait(0, (sums,))
+        release(ring.channel, turn)
     release(x.channel, turn)
     return y
 
@@ -231,26 +269,32 @@ def _sum_splits(y: gl.tensor, scratch: gl.tuple, tile: gl.tensor, split: gl.tens
 
 @gluon.jit
 def _finish(
-    y: gl.tensor, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, first_token: gl.tensor, first_row: gl.tensor
+    y: gl.tensor, after: After, tokens: gl.tensor, WORK: gl.constexpr, first_token: gl.tensor, first_row: gl.tensor
 ) -> None:
     """Deliver sums [rows, tokens]."""
     ROWS: gl.constexpr = y.shape[0]
     PAIR: gl.constexpr = 2 if WORK.gated else 1
     by_token: gl.constexpr = gl.BlockedLayout([1, 8], [256 // ROWS, ROWS // 8], [4, 1], [1, 0])
-    y = add_bias(y, after[0], first_row + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None], WORK.outputs)
-    result = gl.convert_layout(y.to(after[2].dtype.element_ty).permute([1, 0]), by_token)
+    output = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, y.type.layout))[:, None]
+    if after.row_scales is not None:
+        y *= gl.load(after.row_scales + output, output < WORK.outputs)
+    if after.token_scales is not None:
+        token = first_token + gl.arange(0, WORK.tile_tokens, gl.SliceLayout(0, y.type.layout))[None, :]
+        y *= gl.load(after.token_scales + token, token < tokens)
+    y = add_bias(y, after.bias, output, WORK.outputs)
+    result = gl.convert_layout(y.to(after.out.dtype.element_ty).permute([1, 0]), by_token)
     if WORK.gated:
         result = gate(result)
     token = first_token + gl.arange(0, WORK.tile_tokens, gl.SliceLayout(1, result.type.layout))
     column = first_row // PAIR + gl.arange(0, ROWS // PAIR, gl.SliceLayout(0, result.type.layout))
-    deliver(result, destination(after[2], after[1], token, column, tokens, WORK.outputs // PAIR))
+    deliver(result, destination(after.out, after.residual, token, column, tokens, WORK.outputs // PAIR))
 
 
 @gluon.jit
 def _consume(
     ring: WeightRing,
     x: Stream,
-    after: gl.tuple,
+    after: After,
     scratch: gl.tuple,
     tokens: gl.tensor,
     WORK: gl.constexpr,
@@ -258,8 +302,9 @@ def _consume(
 ) -> None:
     ROWS: gl.constexpr = _ROWS // 2
     TOKENS: gl.constexpr = WORK.tile_tokens
+    CODEBOOK: gl.constexpr = WORK.codebook
     CODED: gl.constexpr = ring.matrix.dtype == gl.int32
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 16])
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 256 // x.tiles.dtype.primitive_bitwidth])
     await_inputs()
     turn = 0
     for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
@@ -267,7 +312,7 @@ def _consume(
         y = gl.zeros([ROWS, TOKENS], gl.float32, mma)
         for _chunk in range(first_chunk, end_chunk):
             if CODED:
-                y = _add_codes(y, ring, x, turn, ME * ROWS)
+                y = _add_codes(y, ring, x, turn, ME * ROWS, CODEBOOK)
             else:
                 y = _add_floats(y, ring, x, turn, ME * ROWS)
             turn += 1
@@ -275,14 +320,8 @@ def _consume(
         if WORK.splits > 1:
             last, y = _sum_splits(y, scratch, job // WORK.splits * 2 + ME, job % WORK.splits, WORK.splits)
         if last:
-            _finish(
-                y * (1 / weight_unit(x.tiles.dtype)) if CODED else y,
-                after,
-                tokens,
-                WORK,
-                first_token,
-                first_row + ME * ROWS,
-            )
+            sums = y * (1 / weight_unit(x.tiles.dtype, CODEBOOK)) if CODED else y
+            _finish(sums, after, tokens, WORK, first_token, first_row + ME * ROWS)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -290,9 +329,7 @@ def _matmul(
     matrix: gl.tensor,
     groups: gl.tensor,
     x: gl.tensor,
-    bias: gl.tensor,
-    residual: gl.tensor,
-    out: gl.tensor,
+    after: After,
     scratch: gl.tuple,
     tokens: gl.tensor,
     WORK: gl.constexpr,
@@ -300,13 +337,13 @@ def _matmul(
     TOKEN_STAGES: gl.constexpr,
 ) -> None:
     admit_next_kernel()
-    PIECES: gl.constexpr = 1 if groups is None else matrix.block_type.shape[1] * 8 // x.block_type.shape[1]
+    PIECES: gl.constexpr = matrix.block_type.shape[1] * 8 // x.block_type.shape[1] if matrix.dtype == gl.int32 else 1
     ring = weight_ring(matrix, groups, WEIGHT_STAGES, 2)
     stream = Stream(stages_for(x, TOKEN_STAGES), open_channel(TOKEN_STAGES, 2))
     gl.warp_specialize(
         [
-            (_consume, (ring, stream, (bias, residual, out), scratch, tokens, WORK, 0)),
-            (_consume, (ring, stream, (bias, residual, out), scratch, tokens, WORK, 1)),
+            (_consume, (ring, stream, after, scratch, tokens, WORK, 0)),
+            (_consume, (ring, stream, after, scratch, tokens, WORK, 1)),
             (_produce_weights, (ring, matrix, groups, tokens, WORK)),
             (_produce_tokens, (stream, x, tokens, WORK, PIECES)),
         ],

@@ -5,6 +5,8 @@ is small enough to sit beside it. Its warps split the inputs, so that narrow til
 programs. The norm, bias, gate and residual all happen here.
 """
 
+from dataclasses import dataclass
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,13 +14,27 @@ from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from fuselane.kernels.hopper.channel import receive, release_after_loads
 from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
-from fuselane.kernels.parts.int4 import bare_codes, code_unit, lift, scale_and_zero
+from fuselane.kernels.parts.fp8 import is_fp8, widen
+from fuselane.kernels.parts.int4 import bare_codes, code_unit, dequantize, lift, scale_and_zero
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, inverse_rms
 from fuselane.kernels.problems import Int4Weight, Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 _WARPS = 8
 _SHARE = 99_500  # bytes of a processor's shared memory: what is left beside attention's decode
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the kernel is compiled for."""
+
+    inputs: int
+    outputs: int
+    gated: bool
+    tokens: int  # rounded up to a power of two
+    columns: int  # of the product, in which the tokens may repeat
+    chunk: int  # the inputs in a stage
+    codebook: str | None
 
 
 def _staged_bytes(tokens: int, inputs: int) -> int:
@@ -54,7 +70,9 @@ def matvec(product: Product) -> Tensor:
     """Every processor gets a program, even an idle one. Two fit, so the next kernel then finds one place on each."""
     x, weight, (outputs, inputs) = product.x, product.weight, product.weight.shape
     gpu, tokens = gpu_of(x.device), 1 << (len(x) - 1).bit_length()
-    rows, chunk, groups = (32, 1024, 1024 // weight.group_size) if isinstance(weight, Int4Weight) else (16, 512, 0)
+    rows, chunk = 32 if isinstance(weight, Int4Weight) else 16, 512 if isinstance(weight, Tensor) else 1024  # 16 KB
+    matrix, scales = describe_weight(weight, rows, chunk)
+    groups = 0 if scales is None else scales.block_shape[0]
     # With one column and several groups a warp, Triton would give the groups overlapping sums.
     columns = max(tokens, 2) if groups > _WARPS else tokens
     stages = _stages(product, columns, (16 << 10) + 4 * rows * groups, gpu.shared_bytes)
@@ -63,9 +81,8 @@ def matvec(product: Product) -> Tensor:
         _matvec,
         gpu.processors,
         x.device,
-        *describe_weight(weight, rows, chunk),
-        *(x, *(product.norm or (None, None)), product.bias, product.residual, out, len(x)),
-        *(inputs, outputs, product.gated, tokens, columns, chunk),
+        *(matrix, scales, x, *(product.norm or (None, None)), product.bias, product.residual, out, len(x)),
+        Work(inputs, outputs, product.gated, tokens, columns, chunk, getattr(weight, "codebook", None)),
         min(stages, -(-outputs // (rows * gpu.processors)) * -(-inputs // chunk)),
         num_warps=_WARPS,
         maxnreg=80,
@@ -74,24 +91,28 @@ def matvec(product: Product) -> Tensor:
 
 
 @gluon.constexpr_function
-def _activation_layout(tokens: int, chunk: int) -> gl.SharedLinearLayout:
+def _run(dtype: gl.dtype) -> int:
+    """The neighbouring inputs that a thread takes, for a matrix of `dtype`: as many as fill a register."""
+    return 4 if dtype.is_fp8() else 2
+
+
+@gluon.constexpr_function
+def _activation_layout(tokens: int, chunk: int, run: int) -> gl.SharedLinearLayout:
     """Shared memory in which the eight of each 32 inputs that one thread needs are 16 consecutive bytes."""
-    inputs = [[0, 1 << bit] for bit in (0, 3, 4, 1, 2, *range(5, chunk.bit_length() - 1))]
+    low_bits = (0, 3, 4, 1, 2) if run == 2 else (0, 1, 4, 2, 3)
+    inputs = [[0, 1 << bit] for bit in (*low_bits, *range(5, chunk.bit_length() - 1))]
     return gl.SharedLinearLayout(inputs[:5] + [[1 << bit, 0] for bit in range(tokens.bit_length() - 1)] + inputs[5:])
 
 
 @gluon.jit
 def _stage_activations(
-    x: gl.tensor,
-    norm: gl.tensor,
-    eps: gl.tensor,
-    tokens: gl.tensor,
-    INPUTS: gl.constexpr,
-    TOKENS: gl.constexpr,
-    CHUNK: gl.constexpr,
-    LIFTED: gl.constexpr,
+    before: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr, RUN: gl.constexpr, LIFTED: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Wait for x and put it, normalized, in shared memory as [chunks, TOKENS, CHUNK]."""
+    x, norm, eps = before
+    INPUTS: gl.constexpr = WORK.inputs
+    TOKENS: gl.constexpr = WORK.tokens
+    CHUNK: gl.constexpr = WORK.chunk
     CHUNKS: gl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
     WARPS: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([1, max(CHUNK // 32 // WARPS, 2)], [1, 32], [1, WARPS], [1, 0])
@@ -111,7 +132,7 @@ def _stage_activations(
         for i in gl.static_range(CHUNKS):
             squares += parts[i].to(gl.float32) * parts[i].to(gl.float32)
         factor = inverse_rms(squares, INPUTS, eps)
-    staged = gl.allocate_shared_memory(parts[0].dtype, [CHUNKS, TOKENS, CHUNK], _activation_layout(TOKENS, CHUNK))
+    staged = gl.allocate_shared_memory(parts[0].dtype, [CHUNKS, TOKENS, CHUNK], _activation_layout(TOKENS, CHUNK, RUN))
     for i in gl.static_range(CHUNKS):
         part = parts[i].to(gl.float32)
         if norm is not None:
@@ -124,12 +145,11 @@ def _stage_activations(
 
 @gluon.jit
 def _columns(
-    x: gl.shared_memory_descriptor, SPANS: gl.constexpr, COLUMNS: gl.constexpr, mma: gl.constexpr
+    x: gl.shared_memory_descriptor, SPANS: gl.constexpr, COLUMNS: gl.constexpr, right: gl.constexpr
 ) -> gl.tensor:
     """A chunk of activations as the right operand [spans, inputs, columns]. Fewer tokens than that repeat."""
     TOKENS: gl.constexpr = x.shape[0]
     SPAN: gl.constexpr = x.shape[1] // SPANS
-    right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
     # Running an operand's reshape backwards gives the layout in which to load it, so that no data moves after.
     like = gl.zeros([SPANS, SPAN, COLUMNS], x.dtype, right).permute([2, 0, 1])
     like = like.reshape([COLUMNS // TOKENS, TOKENS, SPANS * SPAN])
@@ -138,25 +158,34 @@ def _columns(
 
 
 @gluon.jit
-def _left(weights: gl.tensor, SPANS: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
+def _left(weights: gl.tensor, SPANS: gl.constexpr, mma: gl.constexpr, RUN: gl.constexpr = 2) -> gl.tensor:
     """Weights [rows, inputs] as the left operand [spans, rows, inputs]."""
     spans = weights.reshape([weights.shape[0], SPANS, weights.shape[1] // SPANS]).permute([1, 0, 2])
-    return gl.convert_layout(spans, gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
+    return gl.convert_layout(spans, gl.DotOperandLayout(0, mma, RUN), assert_trivial=True)
 
 
 @gluon.jit
 def _add_floats(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """In FP8, a span is a group."""
+    RUN: gl.constexpr = _run(ring.matrix.dtype)
     SPANS: gl.constexpr = sums.shape[0]
     ROWS: gl.constexpr = sums.shape[1]
     SPAN: gl.constexpr = columns.shape[1]
     mma: gl.constexpr = sums.type.layout
-    like = gl.zeros([SPANS, ROWS, SPAN], columns.dtype, gl.DotOperandLayout(0, mma, 2))
+    like = gl.zeros([SPANS, ROWS, SPAN], columns.dtype, gl.DotOperandLayout(0, mma, RUN))
     weights = ring.matrix.index(stage).load(like.permute([1, 0, 2]).reshape([ROWS, SPANS * SPAN]).type.layout)
-    return mma_v2(_left(weights, SPANS, mma), columns, sums)
+    left = _left(widen(weights, columns.dtype), SPANS, mma, RUN)
+    if is_fp8(weights.dtype):
+        scales = ring.groups.index(stage).load(gl.SliceLayout(2, mma))[:, :, None]
+        return sums + scales * mma_v2(left, columns, gl.zeros(sums.shape, gl.float32, mma))
+    else:
+        return mma_v2(left, columns, sums)
 
 
 @gluon.jit
-def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.tensor) -> gl.tensor:
+def _add_codes(
+    sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.tensor, CODEBOOK: gl.constexpr
+) -> gl.tensor:
     """A span is a group, and adds scale * (codes . x - zero * ones . x): far fewer instructions than dequantizing."""
     GROUPS: gl.constexpr = sums.shape[0]
     ROWS: gl.constexpr = sums.shape[1]
@@ -164,51 +193,48 @@ def _add_codes(sums: gl.tensor, ring: WeightRing, stage: gl.tensor, columns: gl.
     WORDS: gl.constexpr = ring.matrix.shape[2]
     mma: gl.constexpr = sums.type.layout
     words = ring.matrix.index(stage).load(word_layout(ROWS, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
-    scale, zero = scale_and_zero(ring.groups.index(stage).load(gl.SliceLayout(2, mma))[:, :, None], columns.dtype)
-    dots = mma_v2(_left(bare_codes(words, columns.dtype), GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
-
-    ones = gl.full([1, WORDS], 0x11111111, gl.int32, word_layout(1, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
-    ones = _left(bare_codes(ones, columns.dtype), GROUPS, mma)
-    return sums + scale * (dots - zero * mma_v2(ones, columns, gl.zeros([GROUPS, 1, COLUMNS], gl.float32, mma)))
+    groups = ring.groups.index(stage).load(gl.SliceLayout(2, mma))[:, :, None]
+    codes = bare_codes(words, columns.dtype) if CODEBOOK is None else dequantize(words, None, columns.dtype, CODEBOOK)
+    dots = mma_v2(_left(codes, GROUPS, mma), columns, gl.zeros(sums.shape, gl.float32, mma))
+    if CODEBOOK is None:
+        scale, zero = scale_and_zero(groups, columns.dtype)
+        ones = gl.full([1, WORDS], 0x11111111, gl.int32, word_layout(1, WORDS, 1, gl.num_warps(), WORDS // GROUPS))
+        ones = _left(bare_codes(ones, columns.dtype), GROUPS, mma)
+        dots -= zero * mma_v2(ones, columns, gl.zeros([GROUPS, 1, COLUMNS], gl.float32, mma))
+    else:
+        scale = groups.to(gl.float32, bitcast=True)
+    return sums + scale * dots
 
 
 @gluon.jit
-def _produce(
-    ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, CHUNKS: gl.constexpr, OUTPUTS: gl.constexpr
-) -> None:
+def _produce(ring: WeightRing, matrix: gl.tensor, groups: gl.tensor, WORK: gl.constexpr) -> None:
     ROWS: gl.constexpr = ring.matrix.shape[1]
     turn = 0
-    for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
-        for chunk in range(CHUNKS):
+    for row in range(gl.program_id(0) * ROWS, WORK.outputs, gl.num_programs(0) * ROWS):
+        for chunk in range(gl.cdiv(WORK.inputs, WORK.chunk)):
             send_weights(ring, turn, matrix, groups, row, chunk, ONCE=True)
             turn += 1
 
 
 @gluon.jit
-def _consume(
-    ring: WeightRing,
-    before: gl.tuple,
-    after: gl.tuple,
-    tokens: gl.tensor,
-    INPUTS: gl.constexpr,
-    OUTPUTS: gl.constexpr,
-    GATED: gl.constexpr,
-    TOKENS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    CHUNK: gl.constexpr,
-) -> None:
+def _consume(ring: WeightRing, before: gl.tuple, after: gl.tuple, tokens: gl.tensor, WORK: gl.constexpr) -> None:
+    OUTPUTS: gl.constexpr = WORK.outputs
+    COLUMNS: gl.constexpr = WORK.columns
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = ring.matrix.shape[1]
-    PAIR: gl.constexpr = 2 if GATED else 1
+    PAIR: gl.constexpr = 2 if WORK.gated else 1
+    CODEBOOK: gl.constexpr = WORK.codebook
     CODED: gl.constexpr = ring.matrix.dtype == gl.int32
+    LIFTED: gl.constexpr = CODED and CODEBOOK is None
+    RUN: gl.constexpr = _run(ring.matrix.dtype)
     SPANS: gl.constexpr = ring.groups.shape[1] if CODED else WARPS
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     by_output: gl.constexpr = gl.BlockedLayout([1, PAIR], [1, 32], [WARPS, 1], [1, 0])
     by_column: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     gathered: gl.constexpr = gl.BlockedLayout([1, 1, PAIR], [1, 1, 32], [1, WARPS, 1], [2, 1, 0])
 
-    activations = _stage_activations(before[0], before[1], before[2], tokens, INPUTS, TOKENS, CHUNK, CODED)
-    UNROLL: gl.constexpr = 2 - activations.shape[0] % 2
+    activations = _stage_activations(before, tokens, WORK, RUN, LIFTED)
+    UNROLL: gl.constexpr = 2 - activations.shape[0] % 2 if CODEBOOK is None else 1  # its lookups fill the registers
     turn = 0
     for row in range(gl.program_id(0) * ROWS, OUTPUTS, gl.num_programs(0) * ROWS):
         token = gl.arange(0, COLUMNS, gl.SliceLayout(1, by_column))
@@ -217,19 +243,19 @@ def _consume(
         sums = gl.zeros([SPANS, ROWS, COLUMNS], gl.float32, mma)
         for chunk in range(0, activations.shape[0], UNROLL):
             for i in gl.static_range(UNROLL):
-                columns = _columns(activations.index(chunk + i), SPANS, COLUMNS, mma)
+                columns = _columns(activations.index(chunk + i), SPANS, COLUMNS, gl.DotOperandLayout(1, mma, RUN))
                 if CODED:
-                    sums = _add_codes(sums, ring, receive(ring.channel, turn), columns)
+                    sums = _add_codes(sums, ring, receive(ring.channel, turn), columns, CODEBOOK)
                 else:
                     sums = _add_floats(sums, ring, receive(ring.channel, turn), columns)
                 release_after_loads(ring.channel, turn)
                 turn += 1
         by_warp = gl.sum(sums.reshape([SPANS // WARPS, WARPS, ROWS, COLUMNS]), 0).permute([0, 2, 1])
         y = gl.convert_layout(gl.sum(gl.convert_layout(by_warp, gathered), 0), by_output)
-        if CODED:
+        if LIFTED:
             y *= 1 / code_unit(activations.dtype)
         y = add_bias(y, after[0], row + gl.arange(0, ROWS, gl.SliceLayout(0, by_output))[None, :], OUTPUTS)
-        deliver(gl.convert_layout(gate(y) if GATED else y, by_column), to)
+        deliver(gl.convert_layout(gate(y) if WORK.gated else y, by_column), to)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -243,23 +269,15 @@ def _matvec(
     residual: gl.tensor,
     out: gl.tensor,
     tokens: gl.tensor,
-    INPUTS: gl.constexpr,
-    OUTPUTS: gl.constexpr,
-    GATED: gl.constexpr,
-    TOKENS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    CHUNK: gl.constexpr,
+    WORK: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     admit_next_kernel()
     ring = weight_ring(matrix, groups, STAGES, 1)
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (ring, (x, norm, eps), (bias, residual, out), tokens, INPUTS, OUTPUTS, GATED, TOKENS, COLUMNS, CHUNK),
-            ),
-            (_produce, (ring, matrix, groups, (INPUTS + CHUNK - 1) // CHUNK, OUTPUTS)),
+            (_consume, (ring, (x, norm, eps), (bias, residual, out), tokens, WORK)),
+            (_produce, (ring, matrix, groups, WORK)),
         ],
         [1],
         [32],

@@ -9,7 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from fuselane.kernels.hopper.channel import Stream, receive, release, release_after_loads
-from fuselane.kernels.hopper.dialect import reinterpret
+from fuselane.kernels.hopper.columns import nbytes
+from fuselane.kernels.hopper.dialect import reinterpret, relabel
+from fuselane.kernels.hopper.recode import as_pairs, part_pairs
+from fuselane.kernels.parts.fp8 import widen
 from fuselane.kernels.parts.options import Options, Pairs, drop, score, softmax_scale
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, absorb_parts
 from fuselane.kernels.parts.visibility import hide
@@ -25,13 +28,23 @@ def parts_layout(dim: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _deal(block: gl.shared_memory_descriptor, mma: gl.constexpr, KEY: gl.constexpr, COLUMN: gl.constexpr) -> gl.tensor:
-    """Each warp's 16 keys or values as the left operand, with the keys along axis KEY and the rest along COLUMN."""
+def _deal(
+    block: gl.shared_memory_descriptor, queries: gl.tensor, mma: gl.constexpr, KEY: gl.constexpr, COLUMN: gl.constexpr
+) -> gl.tensor:
+    """Each warp's 16 keys or values as the left operand, with the keys along axis KEY and the rest along COLUMN.
+
+    They get the queries' dtype and width. From FP8, the even columns come first, and then the odd ones.
+    """
     left: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
-    DIM: gl.constexpr = block.shape[1]
-    like = gl.zeros([WARPS, 16, DIM] if KEY == 1 else [WARPS, DIM, 16], block.dtype, left).permute([0, KEY, COLUMN])
-    dealt = block.load(like.reshape([KEYS, DIM]).type.layout).reshape([WARPS, 16, DIM])
-    return gl.convert_layout(dealt.permute([0, KEY, COLUMN]), left, assert_trivial=True)
+    DIM: gl.constexpr = queries.shape[1]
+    source = as_pairs(block, DIM) if block.dtype.is_fp8() else block
+    WIDTH: gl.constexpr = source.shape[1]
+    like = gl.zeros([WARPS, 16, WIDTH] if KEY == 1 else [WARPS, WIDTH, 16], gl.int16, left).permute([0, KEY, COLUMN])
+    dealt = source.load(like.reshape([KEYS, WIDTH]).type.layout)
+    if block.dtype.is_fp8():
+        even, odd = part_pairs(dealt)
+        dealt = gl.join(widen(even, queries.dtype), widen(odd, queries.dtype)).permute([0, 2, 1])
+    return relabel(dealt.reshape([WARPS, 16, DIM]).permute([0, KEY, COLUMN]), left)
 
 
 @gluon.jit
@@ -45,6 +58,8 @@ def attend_by_warp(
     DIM: gl.constexpr = queries.shape[1]
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
+    if k.tiles[0].dtype.is_fp8():
+        queries = queries.reshape([ROWS, DIM // 2, 2]).permute([0, 2, 1]).reshape([ROWS, DIM])
     columns = gl.convert_layout(queries.permute([1, 0]), gl.SliceLayout(0, right))[None, :, :]
     columns = gl.broadcast(columns, gl.zeros([WARPS, DIM, ROWS], columns.dtype, right))[0]
 
@@ -59,17 +74,19 @@ def attend_by_warp(
     for block in range(segment.first_block, end):
         first_key = block * KEYS + (row // ROWS * 16)[:, None]
         pairs = Pairs(tile, head, query[:, None], first_key + column[None, :])
-        products = mma_v2(_deal(k.tiles[0].index(receive(k.channel, turn)), mma, 1, 2), columns, no_products)
+        products = mma_v2(_deal(k.tiles[0].index(receive(k.channel, turn)), queries, mma, 1, 2), columns, no_products)
         scores, _ = score(products.permute([0, 2, 1]).reshape([WARPS * ROWS, 16]), options, pairs, columns.dtype)
         scores = hide(scores, window, query, first_key, column, left is not None)
         weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(options))
         p = drop(weights, options, pairs).to(columns.dtype).reshape([WARPS, ROWS, 16]).permute([0, 2, 1])
         sums *= gl.convert_layout(decay.reshape([WARPS, ROWS]), gl.SliceLayout(1, mma), assert_trivial=True)[:, None, :]
-        values = _deal(v.tiles[0].index(receive(v.channel, turn)), mma, 2, 1)
+        values = _deal(v.tiles[0].index(receive(v.channel, turn)), queries, mma, 2, 1)
         sums = mma_v2(values, gl.convert_layout(p, right), sums)
         release_after_loads(v.channel, turn)
         release(k.channel, turn, block < end - 1)
         turn += 1
+    if k.tiles[0].dtype.is_fp8():
+        sums = sums.reshape([WARPS, 2, DIM // 2, ROWS]).permute([0, 2, 1, 3]).reshape([WARPS, DIM, ROWS])
     return sums, peak, total
 
 
@@ -84,9 +101,10 @@ def absorb_warps(state: gl.tuple, warps: gl.tuple, k: Stream, turn: gl.tensor) -
     ROWS: gl.constexpr = sums.shape[2]
     parts: gl.constexpr = parts_layout(DIM)
     unconflicted: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
-    if ROWS <= 8:
-        stage = k.tiles[0].index(turn % k.tiles[0].shape[0])
-        meeting = reinterpret(stage, gl.float32, [8 // ROWS, WARPS * ROWS, DIM], unconflicted).index(0)
+    stage = k.tiles[0].index(turn % k.tiles[0].shape[0])
+    ROOM: gl.constexpr = nbytes((stage,)) // (4 * sums.numel)
+    if ROOM > 0:
+        meeting = reinterpret(stage, gl.float32, [ROOM, WARPS * ROWS, DIM], unconflicted).index(0)
     else:
         meeting = gl.allocate_shared_memory(gl.float32, [WARPS * ROWS, DIM], unconflicted)
     meeting.store(sums.permute([0, 2, 1]).reshape([WARPS * ROWS, DIM]))

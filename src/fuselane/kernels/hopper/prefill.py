@@ -1,7 +1,8 @@
 """Attention forward on Hopper for many queries a sequence: dense, ragged or paged.
 
 A program stays on its processor. Its producer warp claims tiles and copies their queries, keys and values. A tile is
-several groups of 64 rows, and each goes to a consumer warpgroup. Keys are taken from last to first.
+several groups of 64 rows, and each goes to a consumer warpgroup. Keys are taken from last to first. Two more
+warps recode what is in FP8.
 """
 
 from math import ceil
@@ -16,12 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from fuselane.kernels.counters import counters
 from fuselane.kernels.hopper.blocks import open_stream, send_blocks
 from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, send_nothing
-from fuselane.kernels.hopper.columns import allocate, nbytes, pick
+from fuselane.kernels.hopper.columns import allocate, holding, nbytes, pick
 from fuselane.kernels.hopper.dialect import REGISTERS, divide_work
+from fuselane.kernels.hopper.recode import WARPS, recode
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
 from fuselane.kernels.hopper.wide import Shape, attend, skip
 from fuselane.kernels.parts.arrival import is_last
-from fuselane.kernels.parts.options import Options, options_of
+from fuselane.kernels.parts.options import Options, options_of, tile_scales
 from fuselane.kernels.parts.tensors import locate
 from fuselane.kernels.parts.tiles import Extent, Tile, cut, find_tile, query_span
 from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
@@ -37,7 +39,9 @@ _SETTINGS = {
     256: (2, 64, False, 1, 2, 2),
 }
 _LONG_BLOCKS = 3, 128, False, 2, 2, 2
+_FP8_BLOCKS = 3, 128, False, 2, 2, 2
 _BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
+_RAW_STAGES = gl.constexpr(2)
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of the producer
 _NOTES = gl.constexpr(len(Tile._fields) + 3)
 
@@ -70,6 +74,8 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 def _settings(problem: Attention) -> tuple[int, int, bool, int, int, int]:
     """Long blocks save instructions, but waste more on a diagonal, and leave no registers for options or pages."""
+    if problem.k_scale is not None:
+        return _FP8_BLOCKS if problem.q_scale is not None else (3, 64, _HOLDS, 2, 2, 2)
     extras = problem.left, problem.right, problem.page, problem.softcap, problem.alibi_slopes, problem.seed
     if 64 < problem.widest <= 128 and all(extra is None for extra in extras):
         return _LONG_BLOCKS
@@ -101,6 +107,7 @@ class Shared(NamedTuple):
     notes: gl.shared_memory_descriptor
     k: Stream
     v: Stream
+    copied: gl.tuple  # the streams that the producer fills: k and v, or those that are recoded into them
 
 
 @gluon.jit
@@ -132,7 +139,7 @@ def _send_job(shared: Shared, turn: gl.tensor, q: Rows, job: Job, CONSUMERS: gl.
         note = job.tile[i] if i < _NOTES - 3 else job[i - _NOTES]
         shared.notes.index(stage * _NOTES + i).store(gl.full([1], note, gl.int32, _LANES))
     for group in range(job.groups):
-        queries = pick(shared.q.tiles, stage * CONSUMERS + group)
+        queries = holding(pick(shared.q.tiles, stage * CONSUMERS + group), q.boxes.dtype)
         load_rows(q, (_query_corner(q, job.tile, group),), send(shared.q.channel, stage, nbytes(queries)), queries)
     for group in gl.static_range(CONSUMERS):
         send_nothing(shared.q.channel, stage, group >= job.groups)
@@ -141,9 +148,10 @@ def _send_job(shared: Shared, turn: gl.tensor, q: Rows, job: Job, CONSUMERS: gl.
 @gluon.jit
 def _receive_job(shared: Shared, turn: gl.tensor) -> tuple:
     stage = receive(shared.q.channel, turn)
+    everywhere: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     f: gl.tuple = ()
     for i in gl.static_range(_NOTES):
-        f += (gl.sum(shared.notes.index(stage * _NOTES + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
+        f += (gl.sum(shared.notes.index(stage * _NOTES + i).load(everywhere), 0),)
     return stage, Job(Tile(f[0], f[1], f[2], f[3], f[4], f[5], f[6]), f[7], f[8], f[9])
 
 
@@ -168,11 +176,24 @@ def _produce(
         claimed = _claim(claims, going & brief)
         _send_job(shared, turn, q, job, SHAPE.consumers)
         blocks, head = (job.end - 1, job.blocks), tile.pack // packs_a_head
-        send_blocks((shared.k, shared.v), key_turn, (k, v), paging, tile, head, blocks, -1, SHAPE.page)
+        send_blocks(shared.copied, key_turn, (k, v), paging, tile, head, blocks, -1, SHAPE.page)
         if not brief:  # a late claim goes to whichever program is really free
             claimed = _claim(claims, True)
         index, turn, key_turn = gl.num_programs(0) + gl.sum(claimed, 0), turn + 1, key_turn + job.blocks
     gl.store(claims, 0, is_last(claims + 1, gl.num_programs(0)))
+
+
+@gluon.jit
+def _recode(shared: Shared) -> None:
+    turn, key_turn, going = 0, 0, True
+    while going:
+        _, job = _receive_job(shared, turn)
+        release(shared.q.channel, turn)
+        for block in range(key_turn, key_turn + job.blocks):
+            if not shared.k.tiles[0].dtype.is_fp8():
+                recode(shared.copied[0], shared.k, block)
+            recode(shared.copied[1], shared.v, block)
+        turn, key_turn, going = turn + 1, key_turn + job.blocks, job.groups > 0
 
 
 @gluon.jit
@@ -182,7 +203,7 @@ def _consume(
     lse: gl.tensor,
     extent: Extent,
     bounds: gl.tuple,
-    options: Options,
+    given: Options,
     SHAPE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
@@ -192,6 +213,7 @@ def _consume(
         taken = key_turn
         if job.groups > GROUP:
             tile, slot = _group(job.tile, job.tile.block + GROUP), stage * SHAPE.consumers + GROUP
+            options = Options(*tile_scales(given, tile.pack * SHAPE.pack), *given[2:])
             level, taken = attend((shared.q.tiles, slot), streams, (key_turn, job.end), tile, bounds, options, SHAPE)
             fence_async_shared()
             store_rows(out, _query_corner(out, tile, 0), pick(shared.q.tiles, slot))
@@ -242,12 +264,20 @@ def _forward(
     options = given
     N: gl.constexpr = SHAPE.consumers
     STAGES: gl.constexpr = SHAPE.query_stages
-    shared = Shared(
-        Stream(allocate(q.dtype, STAGES * N, 64, max(SHAPE.dim, SHAPE.value_dim)), open_channel(STAGES, N, N)),
-        gl.allocate_shared_memory(gl.int32, [STAGES * _NOTES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        open_stream(q.dtype, SHAPE.key_stages, SHAPE.keys, SHAPE.dim, N),
-        open_stream(q.dtype, SHAPE.value_stages, SHAPE.keys, SHAPE.value_dim, N),
+    RECODES: gl.constexpr = k.dtype.is_fp8()
+    slots = allocate(out.dtype, STAGES * N, 64, max(SHAPE.dim, SHAPE.value_dim))
+    queries = Stream(slots, open_channel(STAGES, N + RECODES, N))
+    notes = gl.allocate_shared_memory(gl.int32, [STAGES * _NOTES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    keys = open_stream(q.dtype, SHAPE.key_stages, SHAPE.keys, SHAPE.dim, N)
+    if q.dtype.is_fp8():  # the values are transposed
+        values = open_stream(q.dtype, SHAPE.value_stages, 64 if SHAPE.value_dim <= 64 else 128, SHAPE.keys, N)
+    else:
+        values = open_stream(q.dtype, SHAPE.value_stages, SHAPE.keys, SHAPE.value_dim, N)
+    copied = (
+        keys if k.dtype == q.dtype else open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.dim, 1),
+        open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.value_dim, 1) if RECODES else values,
     )
+    shared = Shared(queries, notes, keys, values, copied)
     admit_next_kernel()
     await_inputs()
     extent, bounds = Extent(sequences, q_rows, k_rows, packs, cached_keys), (left, right)
@@ -255,6 +285,7 @@ def _forward(
     work = extent, plan, kv_lens, claims, tiles, groups, packs_a_head
     divide_work(
         (_consume, (shared, Rows(out, out_step), lse, extent, bounds, options, SHAPE)),
-        (_produce, (shared, sources, work, paging, bounds, SHAPE)),
         N,
+        ((_produce, (shared, sources, work, paging, bounds, SHAPE)), (_recode, (shared,))),
+        (1, WARPS if RECODES else 0),
     )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -9,15 +10,26 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fuselane.kernels.hopper.channel import Channel, open_channel, receive, reserve, send, stages_for
 from fuselane.kernels.hopper.dialect import describe
 from fuselane.kernels.hopper.eviction import load_box
-from fuselane.kernels.problems import Int4Weight, Weight
+from fuselane.kernels.problems import Fp8Weight, Int4Weight, Weight
+
+FP8_GROUP = 128  # the one size that the kernels take, beside a whole row
+
+
+def parts_of(weight: Weight) -> tuple[Tensor, Tensor | None]:
+    """The matrix, and its groups [groups, outputs] if it has any. An FP8 row's one scale stands for all its groups."""
+    if isinstance(weight, Int4Weight):
+        return weight.words, weight.packed_groups()
+    if isinstance(weight, Fp8Weight):
+        return weight.values, weight.scales.expand(-(-weight.shape[1] // FP8_GROUP), -1)
+    return weight, None
 
 
 def describe_weight(weight: Weight, rows: int, chunk: int) -> tuple[TensorDescriptor, TensorDescriptor | None]:
-    """Descriptors for `rows` outputs by `chunk` inputs: of the matrix, and of its groups if it has any."""
-    if not isinstance(weight, Int4Weight):
-        return describe(weight, [rows, chunk]), None  # type: ignore[arg-type]  # `linear_refusals` keeps FP8 away
-    groups = describe(weight.packed_groups(), [chunk // weight.group_size, rows], swizzled=False)
-    return describe(weight.words, [rows, chunk // 8]), groups
+    """Descriptors of those parts, for `rows` outputs by `chunk` inputs."""
+    matrix, groups = parts_of(weight)
+    width, size = (chunk // 8, weight.group_size) if isinstance(weight, Int4Weight) else (chunk, FP8_GROUP)
+    boxes = describe(matrix, [rows, width])
+    return boxes, None if groups is None else describe(groups, [chunk // size, rows], swizzled=False)
 
 
 class WeightRing(NamedTuple):

@@ -13,14 +13,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from fuselane.kernels.hopper.channel import Stream, receive, release
-from fuselane.kernels.hopper.columns import cut_out, pick
+from fuselane.kernels.hopper.columns import cut_out, holding, pick
 from fuselane.kernels.hopper.dialect import any_in_warp, relabel
+from fuselane.kernels.hopper.recode import in_product_order
 from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score, softmax_scale
 from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer, weigh
 from fuselane.kernels.parts.tiles import Tile, query_span
 from fuselane.kernels.parts.visibility import Window, hide, key_blocks, window_of
 
-_MARGIN = gl.constexpr(6.0)  # in powers of two, so a weight may reach 64
+# In powers of two: the weight of a score that sets a peak, and the most that a later one may reach.
+_RANGE, _FP8_RANGE = gl.constexpr((0.0, 6.0)), gl.constexpr((8.0, 8.8))
 VALUE_STEP = gl.constexpr(32)  # a narrower product takes as long
 
 
@@ -50,8 +52,19 @@ class Sight(NamedTuple):
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def depth(dtype: gl.dtype) -> int:
+    """The terms that one wgmma sums."""
+    return 256 // dtype.primitive_bitwidth
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int, dtype: gl.dtype = gl.float16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth(dtype)])
+
+
+@gluon.constexpr_function
+def _operand(columns: int, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, mma_layout(columns, dtype), depth(dtype) // 8)
 
 
 @gluon.jit
@@ -75,12 +88,12 @@ def _ceiling(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
+def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor, RANGE: gl.constexpr) -> tuple:
     """The block's weights, and the state for them. Each row decides for itself, so no other affects its bits."""
     sums, peak, totals = state
-    if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + _MARGIN)[:, None]):
+    if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + RANGE[1])[:, None]):
         largest = relabel(gl.max(scores, 1), peak.type.layout) * scale
-        raised = gl.where(largest > peak + _MARGIN, largest, peak)
+        raised = gl.where(largest > peak + RANGE[1], largest - RANGE[0], peak)
         decay = gl.exp2(peak - raised)
         sums, peak, totals = [_scaled(part, decay) for part in sums], raised, _scaled(totals, decay)
     weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
@@ -90,12 +103,13 @@ def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
 @gluon.jit
 def _start_products(q: gl.tuple, k: Stream, turn: gl.tensor, SHAPE: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
     """Of the queries and the first KEYS of a block."""
+    dtype: gl.constexpr = k.tiles[0].dtype
     if SHAPE.holds_queries:
-        queries = [relabel(part, gl.DotOperandLayout(0, mma_layout(KEYS), 2)) for part in q]
+        queries = [relabel(part, _operand(KEYS, dtype)) for part in q]
     else:  # adds 0, unknown to ptxas, which would reuse the descriptors of a step that never ran
-        queries = cut_out(pick(q[0], q[1] + (turn >> 31)), 64, SHAPE.dim, 16)
-    keys = cut_out(pick(k.tiles, receive(k.channel, turn)), KEYS, SHAPE.dim, 16)
-    products = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS))
+        queries = cut_out(holding(pick(q[0], q[1] + (turn >> 31)), dtype), 64, SHAPE.dim, depth(dtype))
+    keys = cut_out(pick(k.tiles, receive(k.channel, turn)), KEYS, SHAPE.dim, depth(dtype))
+    products = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS, dtype))
     for i in gl.static_range(len(keys)):
         products = warpgroup_mma(queries[i], keys[i].permute((1, 0)), products, use_acc=i > 0, is_async=True)
     return products
@@ -125,30 +139,37 @@ def _step(
     turn, block = place
     KEYS: gl.constexpr = products.shape[1]
     dtype: gl.constexpr = k.tiles[0].dtype
-    row = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(KEYS)))
-    column = gl.arange(0, KEYS, gl.SliceLayout(0, mma_layout(KEYS)))
+    FP8: gl.constexpr = dtype.is_fp8()
+    row = gl.arange(0, 64, gl.SliceLayout(1, products.type.layout))
+    column = gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))
     query, first_key = (sight.tile.block * 64 + row) // SHAPE.pack, block * SHAPE.keys
     head = sight.tile.pack if SHAPE.pack == 1 else sight.tile.pack * SHAPE.pack + row[:, None] % SHAPE.pack
     pairs = Pairs(sight.tile, head, query[:, None], first_key + column[None, :])
     scores, _ = score(products, options, pairs, dtype)
     if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
         scores = hide(scores, sight.window, query, first_key, column, SLIDES)
-    weights, state = _absorb(state, scores, softmax_scale(options))
+    weights, state = _absorb(state, scores, softmax_scale(options), _FP8_RANGE if FP8 else _RANGE)
 
-    kept = drop(weights, options, pairs).to(dtype)
-    values = cut_out(pick(v.tiles, receive(v.channel, turn)), KEYS, SHAPE.value_dim, VALUE_STEP)
+    kept, tile = drop(weights, options, pairs), pick(v.tiles, receive(v.channel, turn))
+    if FP8:
+        kept, tile = in_product_order(kept), (tile[0].permute((1, 0)),)
+    values = cut_out(tile, KEYS, SHAPE.value_dim, VALUE_STEP)
     pending: gl.tuple = ()
     for i in gl.static_range(len(values)):
-        left = relabel(kept, gl.DotOperandLayout(0, state[0][i].type.layout, 2))
-        pending += (warpgroup_mma(left, values[i], state[0][i], is_async=True),)
-    pending += (left,)  # naming the weights keeps their registers intact until the wait
+        left = relabel(kept, _operand(values[i].shape[1], dtype)).to(dtype)
+        pending += (warpgroup_mma(left, values[i], state[0][i], use_acc=not FP8, is_async=True),)
+    if not FP8:  # which a wait cannot name
+        pending += (left,)  # naming the weights keeps their registers intact until the wait
     if len(q) > 0:
         pending += (_start_products(q, k, turn + 1, SHAPE, KEYS),)
-    done = warpgroup_mma_wait(0, pending)
+    done = (warpgroup_mma_wait(0, pending),) if len(pending) == 1 else warpgroup_mma_wait(0, pending)
     if len(q) > 0:
         release(k.channel, turn + 1)
     release(v.channel, turn)
-    return (done[: len(values)], state[1], state[2]), done[len(done) - 1]
+    sums: gl.tuple = ()
+    for i in gl.static_range(len(values)):
+        sums += (state[0][i] + done[i] if FP8 else done[i],)  # FP8 wgmma sums in too few bits for a long row
+    return (sums, state[1], state[2]), done[len(done) - 1]
 
 
 @gluon.jit
@@ -169,19 +190,20 @@ def attend(
     `q` is the tiles of queries and an index. `sent` is a turn and a block: the blocks below it come from that turn on.
     """
     SLIDES: gl.constexpr = bounds[0] is not None
+    dtype: gl.constexpr = streams[0].tiles[0].dtype
     window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
     first_query, last_query = query_span(tile, 64, SHAPE.pack)
     start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, SHAPE.keys)
     sight, turn = Sight(tile, window, clear_start, clear_end), gl.where(end > start, sent[0] + sent[1] - end, sent[0])
     outputs = cut_out(pick(q[0], q[1]), 64, SHAPE.value_dim, VALUE_STEP)
     if SHAPE.holds_queries:
-        operand: gl.constexpr = gl.DotOperandLayout(0, mma_layout(SHAPE.keys), 2)
-        q = [part.load(operand) for part in cut_out(pick(q[0], q[1]), 64, SHAPE.dim, 16)]
+        queries = cut_out(holding(pick(q[0], q[1]), dtype), 64, SHAPE.dim, depth(dtype))
+        q = [part.load(_operand(SHAPE.keys, dtype)) for part in queries]
     skip(streams, sent[0], turn)
 
     totals = gl.sum(_by_thread(gl.zeros([64, 8], gl.float32, mma_layout(8))), 2)
     by_row: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
-    sums = [gl.full(part.shape, 0, gl.float32, mma_layout(part.shape[1])) for part in outputs]
+    sums = [gl.full(part.shape, 0, gl.float32, mma_layout(part.shape[1], dtype)) for part in outputs]
     state = sums, gl.full([64], NO_PEAK, gl.float32, by_row), totals
     unseen = end * SHAPE.keys - gl.minimum(last_query + window.ahead + 1, window.keys)
     if end > start and unseen >= SHAPE.keys // 2:

@@ -5,6 +5,7 @@ import struct
 import triton
 import triton.language as tl
 
+from fuselane.kernels.parts.lookup import look_up
 from fuselane.kernels.toolchain import on_nvidia_sm90
 
 # A float's lowest bit patterns are the multiples of its smallest value. So a nibble needs only masking to become a
@@ -60,12 +61,14 @@ def scale_and_zero(groups: tl.tensor, dtype: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr, CODEBOOK: tl.constexpr) -> tl.tensor:
     """Weights [rows, inputs] from words [rows, groups, words of a group] and groups [rows, groups, 1].
 
-    They come multiplied by `weight_unit`.
+    They come multiplied by `weight_unit`. With a codebook, `groups` may be None, for the bare levels.
     """
-    if dtype != tl.float32 and on_nvidia_sm90():
+    if CODEBOOK is not None:
+        w = look_up(words, groups, dtype, CODEBOOK)
+    elif dtype != tl.float32 and on_nvidia_sm90():
         ptx: tl.constexpr = _EIGHT_BF16 if dtype == tl.bfloat16 else _EIGHT_FP16
         w = tl.inline_asm_elementwise(ptx, _EIGHT_RESULTS + "r,r", [words, groups], (tl.int16,) * 8, True, 1)
     else:
@@ -77,8 +80,8 @@ def dequantize(words: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.t
 
 
 @triton.constexpr_function
-def weight_unit(dtype: tl.dtype) -> float:
-    return _BF16_UNIT if dtype == tl.bfloat16 and on_nvidia_sm90() else 1.0
+def weight_unit(dtype: tl.dtype, codebook: str | None) -> float:
+    return _BF16_UNIT if codebook is None and dtype == tl.bfloat16 and on_nvidia_sm90() else 1.0
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fuselane.kernels import problems
+from fuselane.kernels.parts.fp8 import load_scale
 from fuselane.kernels.parts.softmax import LOG2_E, NO_PEAK, normalizer
 from fuselane.kernels.parts.tensors import Strided, elements, strided
 from fuselane.kernels.parts.tiles import Tile
@@ -20,12 +21,18 @@ class Options(NamedTuple):
     """A kernel must assign this to a name before using it. Triton 3.6 otherwise turns a 1 in a nested tuple to None."""
 
     scale: tl.tensor
+    value_scale: tl.tensor  # from `tile_scales`
     softcap: tl.tensor
     slopes: tl.tuple  # and their stride from sequence to sequence
     bias: Strided  # with no base, if there is none
     mask: Strided
     sinks: tl.tensor
     dropout: tl.tuple  # seed, threshold, gain
+    # Of FP8 inputs. The last two come with the number of query heads that share a value.
+    q_scale: tl.tensor
+    head_scales: tl.tensor  # in its place, if q has one a head
+    k_scales: tl.tuple
+    v_scales: tl.tuple
 
 
 class Pairs(NamedTuple):
@@ -39,14 +46,18 @@ class Pairs(NamedTuple):
 
 def options_of(problem: problems.Attention) -> Options:
     slopes, seed = problem.alibi_slopes, problem.seed
+    q_scale, heads = problem.q_scale, problem.q.shape[2]
     return Options(
         problem.scale,
+        None,
         problem.softcap,
         None if slopes is None else (slopes, slopes.shape[1] * (len(slopes) > 1)),
         _by_pair(problem.bias, problem.k.shape[1]),
         _by_pair(problem.mask, problem.k.shape[1]),
         problem.sinks,
         None if seed is None else (seed, problem.dropout_threshold, problem.dropout_gain),
+        *((q_scale, None) if q_scale is None or len(q_scale) == 1 else (None, q_scale)),
+        *(None if x is None else (x, heads // len(x)) for x in (problem.k_scale, problem.v_scale)),
     )
 
 
@@ -77,6 +88,18 @@ def _tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tile_scales(options: Options, head: tl.tensor) -> tuple:
+    """The first two options for the tile of a query head. With its FP8 scales in them, those cost the loop nothing."""
+    scale, value_scale = options.scale, 1.0
+    if options.q_scale is not None:
+        scale *= load_scale(options.q_scale)
+    if options.k_scales is not None:
+        scale *= load_scale(options.k_scales[0] + head // options.k_scales[1])
+        value_scale = load_scale(options.v_scales[0] + head // options.v_scales[1])
+    return scale, value_scale
+
+
+@triton.jit
 def softmax_scale(options: Options) -> tl.tensor:
     """What `absorb` and `reweigh` still have to multiply the results of `score` by. None with a bias."""
     if options.bias.base is None:
@@ -86,6 +109,8 @@ def softmax_scale(options: Options) -> tl.tensor:
 @triton.jit
 def score(products: tl.tensor, options: Options, pairs: Pairs, dtype: tl.constexpr) -> tuple:
     """Scores from the products of queries and keys, and the derivative of their soft cap."""
+    if options.head_scales is not None:
+        products *= load_scale(options.head_scales + pairs.head)
     scores, derivative, tile = products, 1.0, pairs.tile
     if options.softcap is not None:
         squashed = _tanh(products * (options.scale / options.softcap), dtype)
@@ -138,7 +163,7 @@ def conclude(out: tl.tensor, lse: tl.tensor, options: Options, head: tl.tensor, 
         share = tl.exp(lse - peak)
         total = share + tl.exp(sink - peak)
         out, lse = out * (share * normalizer(total))[:, None], peak + tl.log(total)
-    return regain(out, options), lse
+    return regain(out * options.value_scale, options), lse
 
 
 @triton.jit

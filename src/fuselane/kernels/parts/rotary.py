@@ -1,8 +1,9 @@
-"""What a LLaMA does to a query or a key before attention: RMSNorm if it has one, and RoPE."""
+"""What a LLaMA does to a query or a key before attention: RMSNorm if it has one, RoPE, and rounding."""
 
 import triton
 import triton.language as tl
 
+from fuselane.kernels.parts.fp8 import legible, narrow, widen
 from fuselane.kernels.parts.products import inverse_rms
 from fuselane.kernels.problems import Rotation
 
@@ -11,6 +12,19 @@ def head_norms(rotation: Rotation) -> tuple:
     """The gains of queries and of keys, and their epsilon."""
     q_norm, k_norm = rotation.q_norm, rotation.k_norm
     return (q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else (None, None, None)
+
+
+def caches(rotation: Rotation) -> tuple:
+    """The pages of keys and of values, as `put` takes them."""
+    return (legible(rotation.k_pages), rotation.k_scale), (legible(rotation.v_pages), rotation.v_scale)
+
+
+@triton.jit
+def put(place: tl.tuple, at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Store in a tensor that comes with its FP8 scale, or None. Returns the elements as stored, in fp32."""
+    stored = narrow(x, None if place[1] is None else tl.load(place[1]), place[0].dtype.element_ty)
+    tl.store(place[0] + at, stored, mask)
+    return widen(stored, tl.float32)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fuselane.kernels.parts.fp8 import legible
 from fuselane.kernels.parts.tiles import Extent, Tile
 from fuselane.kernels.toolchain import prefetch
 
@@ -28,7 +29,8 @@ class Strided(NamedTuple):
 def strided(x: torch.Tensor) -> Strided:
     """An axis of size 1 repeats."""
     batch, row, head, column = (step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True))
-    return Strided(x, batch * x.itemsize, row * x.itemsize, head * x.itemsize, column, x.shape[3] * x.itemsize)
+    size = x.itemsize
+    return Strided(legible(x), batch * size, row * size, head * size, column, x.shape[3] * size)
 
 
 def padded(size: int, least: int = 16) -> int:
@@ -51,14 +53,14 @@ def offset(x: Strided, batch: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.
 def read_rows(x: Strided, offsets: tl.tensor, present: tl.tensor, column: tl.tensor) -> tl.tensor:
     """[rows, columns]. Padding reads as zero, since what lies there may be NaN, and 0 * NaN is NaN."""
     pointers = x.base + offsets[:, None] + column[None, :].to(tl.int64) * x.column
-    return tl.load(pointers, present[:, None] & (column < elements(x, x.width))[None, :], 0)
+    return tl.load(pointers, present[:, None] & (column < elements(x, x.width))[None, :], 0.0)
 
 
 @triton.jit
 def prefetch_rows(x: Strided, offsets: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Of contiguous 16-bit elements, 64 to a line of L2."""
-    for line in tl.static_range((WIDTH + 63) // 64):
-        prefetch(x.base + offsets + 64 * line)
+    """Of contiguous elements. A line of L2 is 1,024 bits."""
+    for column in tl.static_range(0, WIDTH, 1024 // x.base.dtype.element_ty.primitive_bitwidth):
+        prefetch(x.base + offsets + column)
 
 
 @triton.jit

@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, options_of, score, softmax_scale
+from fuselane.kernels.parts.fp8 import gain, is_fp8, widen
+from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, options_of, score, softmax_scale, tile_scales
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
 from fuselane.kernels.parts.splits import (
     MOST_SEQUENCES,
@@ -108,14 +109,15 @@ def _step(
 ) -> tuple:
     """Fold a block of keys into the state. A block at an `edge` of what the tile sees is masked."""
     out, peak, total = state
-    tile, batch, window, head, query = where
+    tile, batch, window, head, query, options = where
     k, v = _load_block(sources, tile, batch, first_key, SHAPE, KEYS)
     pairs = Pairs(tile, head, query[:, None], first_key + tl.arange(0, KEYS)[None, :])
-    scores, _ = score(dot(q, k.T), sources.options, pairs, q.dtype)
+    scores, _ = score(dot(q, widen(k, q.dtype).T), options, pairs, q.dtype)
     if edge:
         scores = hide(scores, window, query, first_key, tl.arange(0, KEYS), sources.bounds[0] is not None)
-    weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(sources.options))
-    return dot(drop(weights, sources.options, pairs).to(v.dtype), v, out * decay[:, None]), peak, total
+    weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(options))
+    kept = (drop(weights, options, pairs) * gain(q.dtype)).to(q.dtype)
+    return dot(kept, widen(v, q.dtype), out * decay[:, None]), peak, total
 
 
 @triton.jit
@@ -125,9 +127,13 @@ def _attend(
     """The tile's output and log-sum-exp, over all its keys or one segment of them."""
     row, column = tile.block * SHAPE.rows + tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.value_dim)
     q = load_queries(sources.q, tile, batch, row, tl.arange(0, SHAPE.dim), SHAPE.group)
+    # FP8 tensor cores sum 32 terms at a time, and gain nothing for a few rows.
+    if is_fp8(q.dtype) and (q.dtype.is_int() or min(KEYS, SHAPE.dim, SHAPE.rows) < 32):
+        q = widen(q, tl.float16)
+    options = Options(*tile_scales(sources.options, tile.pack * SHAPE.group), *sources.options[2:])
     window = window_of(tile.queries, tile.keys, sources.bounds[0], sources.bounds[1])
     head = tile.pack * SHAPE.group + row % SHAPE.group
-    where = tile, batch, window, tile.pack if SHAPE.group == 1 else head[:, None], row // SHAPE.group
+    where = tile, batch, window, tile.pack if SHAPE.group == 1 else head[:, None], row // SHAPE.group, options
     total = tl.zeros(row.shape, tl.float32)
     state = tl.zeros([row.shape[0], column.shape[0]], tl.float32), total + NO_PEAK, total
     if segment is None:
@@ -138,8 +144,9 @@ def _attend(
         clear_start, clear_end = start, start
     for block in range(start, end):  # one loop, as a second would fill the pipeline again
         state = _step(state, q, sources, where, block * KEYS, SHAPE, KEYS, (block < clear_start) | (block >= clear_end))
-    out, lse = state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2], softmax_scale(sources.options))
-    return conclude(out, lse, sources.options, head, True if segment is None else segment.index == 0)
+    out = state[0] * normalizer(state[2] * gain(q.dtype))[:, None]
+    lse = log_sum_exp(state[1], state[2], softmax_scale(options))
+    return conclude(out, lse, options, head, True if segment is None else segment.index == 0)
 
 
 @triton.jit(do_not_specialize=[*Extent._fields, "pages", "table_stride", "left", "right"])
