@@ -11,7 +11,8 @@ LARGEST, EXPONENT_BIAS, GAIN = {NVIDIA: 448, AMD: 240}, {NVIDIA: 7, AMD: 8}, {NV
 def rounded(x, encoding):
     """To the nearest number with three bits after its leading one, ties to even."""
     x = x.double().clamp(-LARGEST[encoding], LARGEST[encoding])
-    step = 2 ** (x.abs().log2().floor().clamp(min=1 - EXPONENT_BIAS[encoding]) - 3)
+    leading = (x.view(torch.int64) & 0x7FF << 52).view(torch.float64)  # a GPU's powers are inexact
+    step = leading.clamp(min=2.0 ** (1 - EXPONENT_BIAS[encoding])) / 8
     return (x / step).round() * step
 
 

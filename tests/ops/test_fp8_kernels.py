@@ -86,13 +86,17 @@ def test_head_sizes_over_many_blocks(on_gpu_kernels, sizes, layout, fp8_queries)
 @pytest.mark.parametrize("keys", [4097, 2**17])
 @pytest.mark.parametrize("hot", [0, -1])
 def test_many_small_weights_keep_their_mass(on_gpu_kernels, queries, keys, hot):
-    """Cast as they are, weights of exp(-8) would be 0. Summed by the tensor cores alone, they would stop counting."""
+    """Cast as they are, weights of exp(-8) would be 0. Summed by the tensor cores alone, they would stop counting.
+
+    Within the hot key's own block, FP8 tensor cores may still cut each of 127 weights by 2^-13 of that key's.
+    """
     on = on_gpu_kernels
     q, k, v = (0 * x for x in on.qkv(queries, keys, batch=(1,)))
     q[..., 0], k[..., 0], k[0, hot] = 1, -8, 0
     scales = dict.fromkeys(["q_scale", "k_scale", "v_scale"], 1.0)
     out = on.dense(*(x.to(NVIDIA) for x in (q, k, v + 1)), scale=1.0, out_dtype=torch.float16, **scales)
-    torch.testing.assert_close(out, torch.ones_like(out), atol=1e-3, rtol=0)
+    cut = 127 * 2**-13 / (1 + keys * math.exp(-8)) if on.backend == "hopper" and queries > 1 else 0
+    torch.testing.assert_close(out, torch.ones_like(out), atol=1e-3 + cut, rtol=0)
 
 
 def test_a_peak_that_keeps_rising_saturates_no_weight(on):

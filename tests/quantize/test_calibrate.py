@@ -175,10 +175,11 @@ def test_a_gpu_measures_what_a_cpu_does(tiny, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("option", ["kv_cache", "attention"])
-def test_the_kernels_and_their_graphs_lose_no_more_than_the_cpu_does(tiny, tmp_path, option):
+def test_the_kernels_and_their_graphs_lose_no_more_than_the_cpu_does(tmp_path, option):
     folder, scales, rows = tmp_path / "model", tmp_path / "scales.json", random_rows(5, 150, 33)
     model = save_tiny(folder, "qwen3", hidden_size=256, intermediate_size=384, head_dim=64)
-    calibrate(folder, scales, text=tiny.text, tokens=192, device="cpu")
+    (text := tmp_path / "text.txt").write_text(" ".join(TEXTS * 4))
+    calibrate(folder, scales, text=text, tokens=1024, device="cpu")
     options = {option: "fp8", "scales": scales, "dtype": "bfloat16", "cache_tokens": 2048}
     llm, exact = LLM(folder, device="cuda", **options), reference_logits(model, rows)
     plain = distance(LLM(folder, device="cpu", **options).logits(rows), exact)

@@ -240,11 +240,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """An fp32 product with no TF32 rounding."""
     if INTERPRETED:  # which would multiply bf16's raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype.is_fp8():  # whose tensor cores sum in too few bits for a long `total`
-        product = tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
-        return product if total is None else total + product
-    else:
-        return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit

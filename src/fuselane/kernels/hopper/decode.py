@@ -14,7 +14,6 @@ from triton.experimental.gluon import language as gl
 from fuselane.kernels.hopper.blocks import open_stream, send_blocks
 from fuselane.kernels.hopper.narrow import KEYS, WARPS, absorb_warps, attend_by_warp, parts_layout
 from fuselane.kernels.hopper.rows import Rows, describe_rows
-from fuselane.kernels.parts.fp8 import widen
 from fuselane.kernels.parts.options import Options, conclude, options_of, softmax_scale, tile_scales
 from fuselane.kernels.parts.rotary import caches, head_norms, put, turned
 from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer
@@ -196,8 +195,6 @@ def _consume(
             window = window_of(tile.queries, tile.keys, bounds[0], bounds[1])
             if new[0] is None:
                 queries = load_queries(q, tile, tile.sequence, row, column, SHAPE.group)
-                if queries.dtype.is_fp8():  # as this instruction would, with no speed to gain
-                    queries = widen(queries, gl.float16)
             else:
                 queries, state = _take_new_token(q, new, (extent, tile, segment), (row, column), scale, SHAPE)
                 window = Window(window.behind, window.ahead, window.keys - 1)

@@ -12,7 +12,7 @@ from fuselane.kernels.hopper.channel import Stream, receive, release, release_af
 from fuselane.kernels.hopper.columns import nbytes
 from fuselane.kernels.hopper.dialect import reinterpret, relabel
 from fuselane.kernels.hopper.recode import as_pairs, part_pairs
-from fuselane.kernels.parts.fp8 import widen
+from fuselane.kernels.parts.fp8 import leading_bit, widen
 from fuselane.kernels.parts.options import Options, Pairs, drop, score, softmax_scale
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, absorb_parts
 from fuselane.kernels.parts.visibility import hide
@@ -58,7 +58,11 @@ def attend_by_warp(
     DIM: gl.constexpr = queries.shape[1]
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     right: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
-    if k.tiles[0].dtype.is_fp8():
+    unit = 1.0
+    if k.tiles[0].dtype.is_fp8():  # which widens to fp16 in one instruction, and to bf16 in four
+        if queries.dtype == gl.bfloat16:  # times its scale's power of two, a query is about as large as a score
+            unit = leading_bit(options.scale)
+        queries = (widen(queries, gl.float32) * unit).to(gl.float16)
         queries = queries.reshape([ROWS, DIM // 2, 2]).permute([0, 2, 1]).reshape([ROWS, DIM])
     columns = gl.convert_layout(queries.permute([1, 0]), gl.SliceLayout(0, right))[None, :, :]
     columns = gl.broadcast(columns, gl.zeros([WARPS, DIM, ROWS], columns.dtype, right))[0]
@@ -75,7 +79,8 @@ def attend_by_warp(
         first_key = block * KEYS + (row // ROWS * 16)[:, None]
         pairs = Pairs(tile, head, query[:, None], first_key + column[None, :])
         products = mma_v2(_deal(k.tiles[0].index(receive(k.channel, turn)), queries, mma, 1, 2), columns, no_products)
-        scores, _ = score(products.permute([0, 2, 1]).reshape([WARPS * ROWS, 16]), options, pairs, columns.dtype)
+        products = products.permute([0, 2, 1]).reshape([WARPS * ROWS, 16]) * (1 / unit)
+        scores, _ = score(products, options, pairs, columns.dtype)
         scores = hide(scores, window, query, first_key, column, left is not None)
         weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(options))
         p = drop(weights, options, pairs).to(columns.dtype).reshape([WARPS, ROWS, 16]).permute([0, 2, 1])

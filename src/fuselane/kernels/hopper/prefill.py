@@ -271,8 +271,8 @@ def _forward(
     keys = open_stream(q.dtype, SHAPE.key_stages, SHAPE.keys, SHAPE.dim, N)
     if q.dtype.is_fp8():  # the values are transposed
         values = open_stream(q.dtype, SHAPE.value_stages, 64 if SHAPE.value_dim <= 64 else 128, SHAPE.keys, N)
-    else:
-        values = open_stream(q.dtype, SHAPE.value_stages, SHAPE.keys, SHAPE.value_dim, N)
+    else:  # FP8 widens more cheaply to fp16, which holds any weight
+        values = open_stream(gl.float16 if RECODES else q.dtype, SHAPE.value_stages, SHAPE.keys, SHAPE.value_dim, N)
     copied = (
         keys if k.dtype == q.dtype else open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.dim, 1),
         open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.value_dim, 1) if RECODES else values,

@@ -8,11 +8,11 @@ from triton.experimental.gluon import language as gl
 
 from fuselane.kernels.hopper.channel import Stream, meet, receive, release, reserve
 from fuselane.kernels.hopper.columns import SWIZZLED
-from fuselane.kernels.hopper.dialect import reinterpret
+from fuselane.kernels.hopper.dialect import barrier, reinterpret
 from fuselane.kernels.parts.fp8 import widen
 
 WARPS = gl.constexpr(2)
-_KEYS = gl.constexpr(16)  # at a time, as the warps have few registers
+_KEYS = gl.constexpr(32)  # at a time, which fill half of these warps' registers
 
 
 @gluon.jit
@@ -40,8 +40,20 @@ def _transposing_layout(pairs: int) -> gl.DistributedLinearLayout:
     """For [_KEYS, pairs], as ldmatrix deals them when it transposes."""
     columns = [[0, 1 << bit] for bit in range(pairs.bit_length() - 1)]
     return gl.DistributedLinearLayout(
-        [[1, 0], [8, 0], *columns[3:-1]], [[2, 0], [4, 0], *columns[:3]], columns[-1:], [], [_KEYS.value, pairs]
+        [[1, 0], [8, 0], [16, 0], *columns[3:-1]],
+        [[2, 0], [4, 0], *columns[:3]],
+        columns[-1:],
+        [],
+        [_KEYS.value, pairs],
     )
+
+
+@gluon.jit
+def _load_at_once(x: gl.shared_memory_descriptor, layout: gl.constexpr) -> gl.tensor:
+    """Beside wgmma a load waits for hundreds of cycles, and ptxas would issue them one by one to save registers."""
+    loaded = x.load(layout)
+    barrier()
+    return loaded
 
 
 @gluon.jit
@@ -49,7 +61,7 @@ def _transpose(raw: gl.shared_memory_descriptor, ready: gl.shared_memory_descrip
     """FP8 wgmma needs the summed axis contiguous, which for values is the keys."""
     DIM: gl.constexpr = ready.shape[0]
     for key in gl.static_range(0, gl.constexpr(raw.shape[0]), _KEYS):
-        even, odd = part_pairs(as_pairs(raw, DIM).slice(key, _KEYS).load(_transposing_layout(DIM // 2)))
+        even, odd = part_pairs(_load_at_once(as_pairs(raw, DIM).slice(key, _KEYS), _transposing_layout(DIM // 2)))
         ready.slice(key, _KEYS, 1).store(in_product_order(gl.join(even, odd).reshape([_KEYS, DIM]).permute([1, 0])))
 
 
@@ -58,7 +70,7 @@ def _widen(raw: gl.shared_memory_descriptor, ready: gl.shared_memory_descriptor)
     DIM: gl.constexpr = ready.shape[1]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [WARPS, 1], [1, 0])
     for key in gl.static_range(0, gl.constexpr(raw.shape[0]), _KEYS):
-        ready.slice(key, _KEYS).store(widen(raw.slice(key, _KEYS).slice(0, DIM, 1).load(layout), ready.dtype))
+        ready.slice(key, _KEYS).store(widen(_load_at_once(raw.slice(key, _KEYS).slice(0, DIM, 1), layout), ready.dtype))
 
 
 @gluon.jit

@@ -138,7 +138,7 @@ def _step(
     k, v = streams
     turn, block = place
     KEYS: gl.constexpr = products.shape[1]
-    dtype: gl.constexpr = k.tiles[0].dtype
+    dtype: gl.constexpr = v.tiles[0].dtype
     FP8: gl.constexpr = dtype.is_fp8()
     row = gl.arange(0, 64, gl.SliceLayout(1, products.type.layout))
     column = gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))

@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-from fuselane.kernels.problems import FP8_GAINS
 from fuselane.kernels.toolchain import gpu_of
 
 _BYTES = {torch.float8_e4m3fn: torch.uint8, torch.float8_e4m3fnuz: torch.int8}
@@ -35,15 +34,15 @@ def largest(dtype: tl.dtype) -> float:
 
 
 @triton.constexpr_function
-def gain(dtype: tl.dtype) -> float:
-    """The factor on attention's weights before they are rounded to `dtype`."""
-    return FP8_GAINS[torch.float8_e4m3fnuz if _is_fnuz(dtype) else torch.float8_e4m3fn] if is_fp8(dtype) else 1.0
-
-
-@triton.constexpr_function
 def _shift(dtype: tl.dtype) -> float:
     """How many times larger a number is than the fp16 with the same fields."""
     return 128.0 if _is_fnuz(dtype) else 256.0
+
+
+@triton.jit
+def leading_bit(x: tl.tensor) -> tl.tensor:
+    """The largest power of two up to the magnitude of an fp32."""
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -73,8 +72,7 @@ def narrow(x: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype.is_int():
         size = tl.abs(x) / _shift(dtype)
         # Adding 2^20 times the leading bit leaves three bits after it.
-        leading = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        carrier = tl.maximum(leading, 2.0**-14) * 2.0**20
+        carrier = tl.maximum(leading_bit(size), 2.0**-14) * 2.0**20
         bits = (size + carrier - carrier).to(tl.float16).to(tl.uint16, bitcast=True) >> 7
         bits = tl.where((x < 0) & (bits != 0), bits | 0x80, bits)
         x = tl.where(x != x, 0x80 if _is_fnuz(dtype) else 0x7F, bits)

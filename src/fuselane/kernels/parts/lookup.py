@@ -27,6 +27,7 @@ def _ptx(codebook: str, dtype: tl.dtype, scaled: bool) -> str:
     """
     kind, table = "bf16x2" if dtype == tl.bfloat16 else "f16x2", _TABLES[codebook, dtype]
     steps = [
+        "mov.u32 one, %lanemask_eq; popc.b32 one, one",  # ptxas would copy a known constant anew for every use
         "prmt.b32 t, $8, 0, 0x3120; and.b32 code, t, 0x77777777",  # each half of the word now has whole pairs
         "shr.u32 t, t, 1; lop3.b32 top, t, 0x44444444, 0x32103210, 0xea",
         *[f"cvt.rn.{kind}.f32 scale, $9, $9; mov.b32 zero, 0x80008000"] * scaled,
@@ -34,12 +35,13 @@ def _ptx(codebook: str, dtype: tl.dtype, scaled: bool) -> str:
     for first in 0, 4:
         for byte, words in ("low", table[0]), ("high", table[1]):
             w, x, y, z = words
-            steps.append(f"prmt.b32 a, {w}, {x}, code; prmt.b32 b, {y}, {z}, code; prmt.b32 {byte}, a, b, top")
+            steps.append(f"add.u32 a, one, {w - 1}; prmt.b32 a, a, {x}, code")
+            steps.append(f"add.u32 b, one, {y - 1}; prmt.b32 b, b, {z}, code; prmt.b32 {byte}, a, b, top")
         for result, order in (first, "0x6240"), (first + 2, "0x7351"):
             steps += [f"prmt.b32 t, low, high, {order}", *[f"fma.rn.{kind} t, t, scale, zero"] * scaled]
             steps.append(f"mov.b32 {{${result}, ${result + 1}}}, t")
         steps.append("shr.u32 code, code, 16; shr.u32 top, top, 16")
-    return f"{{ .reg .b32 t, a, b, code, top, low, high, scale, zero; {'; '.join(steps)}; }}"
+    return f"{{ .reg .b32 one, t, a, b, code, top, low, high, scale, zero; {'; '.join(steps)}; }}"
 
 
 @triton.constexpr_function

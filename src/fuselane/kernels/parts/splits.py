@@ -3,6 +3,9 @@
 The blocks of all tiles form one line, and each program takes an equal stretch of it. The part of a tile within a
 stretch is a segment. A tile's last segment to finish merges them all, so there is no second launch. Programs work
 all this out from the lengths, which lets one CUDA graph serve any.
+
+Up to four programs walk abreast, each on its own KV head. Those heads lie side by side, and memory is faster when
+neighbouring bytes are asked for together.
 """
 
 from typing import NamedTuple
@@ -35,7 +38,10 @@ def segment_scratch(problem: Attention, programs: int, padded_dim: int) -> tuple
 
 
 class Walk(NamedTuple):
-    """A program's way along the line, counted in blocks. It is `at` within `tile`, which begins at `tile_start`."""
+    """A program's way along the line, counted in blocks. It is `at` within `tile`, which begins at `tile_start`.
+
+    Programs that walk abreast have the same, as their tiles count as one.
+    """
 
     at: tl.tensor
     stop: tl.tensor
@@ -45,7 +51,7 @@ class Walk(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Part `index` of the `parts` of a tile, the first of which went to program `owner`."""
+    """Part `index` of the `parts` of a tile, which meet in the scratch of the program counted as `owner`."""
 
     first_block: tl.tensor
     blocks: tl.tensor
@@ -68,6 +74,13 @@ def _blocks(
 
 
 @triton.jit
+def _abreast(extent: Extent) -> tl.tensor:
+    """The base-two logarithm of how many programs walk together. They divide both the programs and the KV heads."""
+    counts = extent.packs | tl.num_programs(0)
+    return (counts & 1 == 0).to(tl.int32) + (counts & 3 == 0).to(tl.int32)
+
+
+@triton.jit
 def start_walk(
     i: tl.tensor,
     extent: Extent,
@@ -78,22 +91,23 @@ def start_walk(
     GUESS: tl.constexpr = False,
 ) -> Walk:
     """`i` counts to MOST_SEQUENCES. A merge takes about as long as MERGE blocks do. A GUESS leaves no length in L1."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    shift = _abreast(extent)
+    program, programs, packs = tl.program_id(0) >> shift, tl.num_programs(0) >> shift, extent.packs >> shift
     blocks = tl.where(i < extent.sequences, _blocks(i, extent, kv_lens, bounds, KEYS, GUESS)[2], 0)
-    total = tl.sum(blocks, 0) * extent.packs
+    total = tl.sum(blocks, 0) * packs
     stretch = tl.cdiv(total, programs)
-    if (extent.sequences * extent.packs <= programs) & (tl.max(blocks, 0) <= stretch + MERGE):  # a tile each is quicker
+    if (extent.sequences * packs <= programs) & (tl.max(blocks, 0) <= stretch + MERGE):  # a tile each is quicker
         at, tile, tile_start = program * 0, program, program * 0
-        stop = tl.sum(tl.where(i == program // extent.packs, blocks, 0), 0)
+        stop = tl.sum(tl.where(i == program // packs, blocks, 0), 0)
         stretch = stop
     else:
         at = program * stretch
         stop = tl.minimum(at + stretch, total)
-        passed = tl.cumsum(blocks, 0) * extent.packs <= at
-        sequence, first = tl.sum(passed.to(tl.int32), 0), tl.sum(tl.where(passed, blocks, 0), 0) * extent.packs
+        passed = tl.cumsum(blocks, 0) * packs <= at
+        sequence, first = tl.sum(passed.to(tl.int32), 0), tl.sum(tl.where(passed, blocks, 0), 0) * packs
         length = tl.maximum(tl.sum(tl.where(i == sequence, blocks, 0), 0), 1)
         pack = (at - first) // length
-        tile, tile_start = sequence * extent.packs + pack, first + pack * length
+        tile, tile_start = sequence * packs + pack, first + pack * length
     return Walk(at, stop, stretch, tile, tile_start)
 
 
@@ -102,13 +116,17 @@ def take_segment(
     walk: Walk, extent: Extent, kv_lens: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, GUESS: tl.constexpr = False
 ) -> tuple:
     """The tile and segment that the walk is at, and the walk after them."""
-    sequence, zero = walk.tile // extent.packs, walk.tile * 0
+    shift, zero = _abreast(extent), walk.tile * 0
+    place = tl.program_id(0) & (1 << shift) - 1
+    tile = walk.tile << shift | place
+    sequence = tile // extent.packs
     keys, first_block, blocks = _blocks(sequence, extent, kv_lens, bounds, KEYS, GUESS)
     tile_end, owner = walk.tile_start + blocks, walk.tile_start // walk.stretch
     end, parts = tl.minimum(tile_end, walk.stop), (tile_end - 1) // walk.stretch - owner + 1
+    index, owner = walk.at // walk.stretch - owner, place * (tl.num_programs(0) >> shift) + owner
     return (
-        Tile(sequence, zero, extent.q_rows, zero, keys, walk.tile % extent.packs, zero),
-        Segment(first_block + walk.at - walk.tile_start, end - walk.at, walk.at // walk.stretch - owner, parts, owner),
+        Tile(sequence, zero, extent.q_rows, zero, keys, tile % extent.packs, zero),
+        Segment(first_block + walk.at - walk.tile_start, end - walk.at, index, parts, owner),
         Walk(end, walk.stop, walk.stretch, walk.tile + 1, tile_end),
     )
 

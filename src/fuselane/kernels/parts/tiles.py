@@ -130,12 +130,16 @@ def _plan(
 
 
 @triton.jit
-def _longest_first(index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, together: tl.tensor) -> tuple:
-    """(column, block) of the index-th tile: `together` columns at a time, last block first, as it sees most keys.
+def _longest_first(
+    index: tl.tensor, blocks: tl.tensor, columns: tl.tensor, cached: tl.tensor, keys: tl.tensor
+) -> tuple:
+    """(column, block) of the index-th tile: a group of columns at a time, last block first, as it sees most keys.
 
-    The last group is larger. A small one would leave its longest tiles running alone.
+    A group has `cached` keys, or up to thrice that where columns are so long that their queries hardly count. The last
+    group is larger. A small one would leave its longest tiles running alone.
     """
-    together = clamp(together, 1, columns)
+    thirds = 3 * cached // tl.maximum(keys, 1)
+    together = clamp(tl.maximum(thirds // 3, tl.minimum(thirds, 4)), 1, columns)
     last = tl.maximum(columns - tl.maximum(together, _LAST_TILES // blocks), 0) // together * together
     first = tl.minimum(index // (together * blocks) * together, last)
     index -= first * blocks
@@ -148,9 +152,9 @@ def find_tile(
     index: tl.tensor, extent: Extent, plan: tl.tensor, kv_lens: tl.tensor, rows: tl.tensor, PACK: tl.constexpr
 ) -> Tile:
     if plan is None:
-        together = extent.cached_keys // extent.k_rows
         blocks = tl.cdiv(extent.q_rows * PACK, rows)
-        column, block = _longest_first(index, blocks, extent.sequences * extent.packs, together)
+        columns = extent.sequences * extent.packs
+        column, block = _longest_first(index, blocks, columns, extent.cached_keys, extent.k_rows)
         sequence, keys = column // extent.packs, extent.k_rows
         if kv_lens is not None:
             keys = clamp(tl.load(kv_lens + sequence), 0, keys)
@@ -160,7 +164,7 @@ def find_tile(
         queries, keys = tl.load(row + 2), tl.load(row + 4)
         index -= tl.load(row + 5) * extent.packs
         blocks = tl.maximum(tl.cdiv(queries * PACK, rows), 1)
-        pack, block = _longest_first(index, blocks, extent.packs, extent.cached_keys // tl.maximum(keys, 1))
+        pack, block = _longest_first(index, blocks, extent.packs, extent.cached_keys, keys)
         return Tile(tl.load(row), tl.load(row + 1), queries, tl.load(row + 3), keys, pack, block)
 
 

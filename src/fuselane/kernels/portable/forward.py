@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fuselane.kernels.parts.fp8 import gain, is_fp8, widen
+from fuselane.kernels.parts.fp8 import is_fp8, widen
 from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, options_of, score, softmax_scale, tile_scales
 from fuselane.kernels.parts.softmax import NO_PEAK, absorb, log_sum_exp, normalizer
 from fuselane.kernels.parts.splits import (
@@ -116,8 +116,8 @@ def _step(
     if edge:
         scores = hide(scores, window, query, first_key, tl.arange(0, KEYS), sources.bounds[0] is not None)
     weights, decay, peak, total = absorb(scores, peak, total, softmax_scale(options))
-    kept = (drop(weights, options, pairs) * gain(q.dtype)).to(q.dtype)
-    return dot(kept, widen(v, q.dtype), out * decay[:, None]), peak, total
+    v = widen(v, tl.float16 if is_fp8(q.dtype) else q.dtype)  # for an FP8 product Triton would transpose byte by byte
+    return dot(drop(weights, options, pairs).to(v.dtype), v, out * decay[:, None]), peak, total
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def _attend(
     row, column = tile.block * SHAPE.rows + tl.arange(0, SHAPE.rows), tl.arange(0, SHAPE.value_dim)
     q = load_queries(sources.q, tile, batch, row, tl.arange(0, SHAPE.dim), SHAPE.group)
     # FP8 tensor cores sum 32 terms at a time, and gain nothing for a few rows.
-    if is_fp8(q.dtype) and (q.dtype.is_int() or min(KEYS, SHAPE.dim, SHAPE.rows) < 32):
+    if is_fp8(q.dtype) and (q.dtype.is_int() or min(SHAPE.dim, SHAPE.rows) < 32):
         q = widen(q, tl.float16)
     options = Options(*tile_scales(sources.options, tile.pack * SHAPE.group), *sources.options[2:])
     window = window_of(tile.queries, tile.keys, sources.bounds[0], sources.bounds[1])
@@ -144,8 +144,7 @@ def _attend(
         clear_start, clear_end = start, start
     for block in range(start, end):  # one loop, as a second would fill the pipeline again
         state = _step(state, q, sources, where, block * KEYS, SHAPE, KEYS, (block < clear_start) | (block >= clear_end))
-    out = state[0] * normalizer(state[2] * gain(q.dtype))[:, None]
-    lse = log_sum_exp(state[1], state[2], softmax_scale(options))
+    out, lse = state[0] * normalizer(state[2])[:, None], log_sum_exp(state[1], state[2], softmax_scale(options))
     return conclude(out, lse, options, head, True if segment is None else segment.index == 0)
 
 
