@@ -80,13 +80,13 @@ def test_onnx_refuses_them_by_name(stored, tmp_path, monkeypatch):
     assert not home.exists()
 
 
-@pytest.mark.parametrize(("weights", "int4"), [(None, False), ("int4", True), ("nf4", False), ("fp8", False)])
-def test_memory_is_planned_for_int4s_kernels_only_if_they_run(tmp_path, monkeypatch, weights, int4):
+@pytest.mark.parametrize("weights", [None, "int4", "nf4", "fp8"])
+def test_memory_is_planned_for_our_kernels_only_if_they_run(tmp_path, monkeypatch, weights):
     plan, asked = memory.plan_limits, []
     monkeypatch.setattr(memory, "plan_limits", lambda *sizes, **options: asked.append(options) or plan(*sizes))
     save_tiny(tmp_path, tokenizer=False)
     assert LLM(tmp_path, weights=weights, device="cpu").weights == weights
-    assert [options["int4"] for options in asked] == [int4]
+    assert [options["quantized"] for options in asked] == [weights is not None]
 
 
 @pytest.mark.gpu

@@ -87,10 +87,10 @@ class LLM:
         self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
-        int4 = checkpoint.format(weights) == "int4"
+        quantized = checkpoint.format(weights) is not None
         forms = [] if self._fp8 is None else self._fp8.forms(checkpoint, self.device)
         limits = memory.plan_limits(
-            self.config, self.weight_bytes, self.dtype, self.device, *sizes, int4=int4, forms=forms
+            self.config, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized, forms=forms
         )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))

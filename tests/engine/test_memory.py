@@ -15,7 +15,7 @@ def plan(monkeypatch):
         monkeypatch.setattr(memory, "free_memory", lambda device: int(free))
         checkpoint = Checkpoint.random(preset)
         size = checkpoint.weight_bytes(weights, torch.bfloat16)
-        limits = memory.plan_limits(checkpoint.config, size, torch.bfloat16, device, int4=weights == "int4", **limits)
+        limits = memory.plan_limits(checkpoint.config, size, torch.bfloat16, device, quantized=bool(weights), **limits)
         assert size + limits.cache_tokens * KVCache.bytes_per_token(checkpoint.config, torch.bfloat16) < free
         assert limits.max_context <= limits.cache_tokens
         return limits

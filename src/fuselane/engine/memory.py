@@ -22,7 +22,7 @@ def plan_limits(
     max_context: int | None = None,
     cache_tokens: int | None = None,
     paged: bool = True,
-    int4: bool = False,
+    quantized: bool = False,
     forms: Forms = (),
 ) -> Limits:
     """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
@@ -36,7 +36,7 @@ def plan_limits(
     free = free_memory(device)
 
     activations = _activation_bytes(config, dtype)
-    if not int4 and step_tokens * activations > 512 << 20:  # INT4's kernels never store a gate and its value
+    if not quantized and step_tokens * activations > 512 << 20:  # our own kernels never store a gate and its value
         step_tokens = min(step_tokens, 2048)
     while step_tokens > MOST_SEQUENCES and 4 * step_tokens * activations > free - weight_bytes:
         step_tokens //= 2

@@ -152,8 +152,8 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 def _load(checkpoint: Checkpoint, windows: Tensor, dtype: object, device: torch.device) -> tuple[Llama, Limits]:
     chosen, length = arguments.dtype(dtype, checkpoint.dtype, device), windows.shape[1]
-    size, int4 = checkpoint.weight_bytes(None, chosen), checkpoint.format(None) == "int4"
-    limits = memory.plan_limits(checkpoint.config, size, chosen, device, length, 4 * length, int4=int4)
+    size, quantized = checkpoint.weight_bytes(None, chosen), checkpoint.format(None) is not None
+    limits = memory.plan_limits(checkpoint.config, size, chosen, device, length, 4 * length, quantized=quantized)
     return checkpoint.load(None, chosen, device, length), limits
 
 
