@@ -2,18 +2,15 @@
 
 Weights are quantized in --dtype. Every model then runs in fp32, so that the weights are the only difference.
 A checkpoint that is already quantized is measured as stored.
-With --scales, it compares the engine's FP8 options instead, running in --dtype.
 """
 
 import argparse
-import math
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from fuselane import LLM
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.config import DTYPES
 from fuselane.checkpoint.formats import weight_format
@@ -63,38 +60,30 @@ def perplexity(model: Llama, windows: torch.Tensor, method: str) -> float:
     return torch.stack(losses).mean().exp().item()
 
 
-def compare_fp8(checkpoint: Checkpoint, windows: torch.Tensor, scales: Path, **options) -> None:
-    pairs = [(window[:1], window[1:]) for window in windows.tolist()]
-    for option in None, "kv_cache", "attention":
-        fp8 = {} if option is None else {option: "fp8", "scales": scales}
-        scores = LLM(checkpoint, max_context=LENGTH, **options, **fp8).score(pairs)
-        loss = -sum(score.logprob for score in scores) / windows[:, 1:].numel()
-        print(f"{option or 'stored':10}{math.exp(loss):.3f}", flush=True)
+def read_windows(model: str, text: Path) -> torch.Tensor:
+    """[WINDOWS, LENGTH] tokens, evenly spaced."""
+    if (tokenizer := Checkpoint.open(model).tokenizer) is None:
+        raise SystemExit(f"{model} has no tokenizer")
+    ids = torch.tensor(tokenizer.encode(text.read_text(encoding="utf-8-sig")))
+    if len(ids) < WINDOWS * LENGTH:
+        raise SystemExit(f"{text} has {len(ids)} tokens, and {WINDOWS * LENGTH} are needed")
+    return ids.unfold(0, LENGTH, len(ids) // WINDOWS)[:WINDOWS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub name or a folder")
     parser.add_argument("text", type=Path, help="a UTF-8 file, such as WikiText-2's wiki.test.raw")
-    subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("--methods", nargs="+", choices=METHODS, help="by default, all that apply")
-    subject.add_argument("--scales", type=Path, help="a file from `fuselane calibrate`")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, help="by default, all that apply")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
     checkpoint = Checkpoint.open(arguments.model)
-    if checkpoint.tokenizer is None:
-        parser.error(f"{arguments.model} has no tokenizer")
     possible = METHODS if checkpoint.scheme is None else ["stored"]
     if not set(methods := arguments.methods or possible) <= set(possible):
         parser.error(f"{arguments.model} is already quantized, so its only method is stored")
-    ids = torch.tensor(checkpoint.tokenizer.encode(arguments.text.read_text(encoding="utf-8-sig")))
-    if len(ids) < WINDOWS * LENGTH:
-        parser.error(f"{arguments.text} has {len(ids)} tokens, and {WINDOWS * LENGTH} are needed")
-    windows = ids.unfold(0, LENGTH, len(ids) // WINDOWS)[:WINDOWS]
-    if arguments.scales:
-        return compare_fp8(checkpoint, windows, arguments.scales, dtype=arguments.dtype, device=arguments.device)
+    windows = read_windows(arguments.model, arguments.text)
     model = checkpoint.load(None, DTYPES[arguments.dtype], arguments.device, LENGTH)
     for method in methods:
         print(f"{method:10}{perplexity(converted(model, method), windows, method):.2f}", flush=True)

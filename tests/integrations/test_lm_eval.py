@@ -119,7 +119,7 @@ def test_each_generation_has_its_own_options(ours, theirs):
 def test_a_special_token_stops_only_the_request_that_names_it(tmp_path):
     reference = save_tiny(tmp_path)
     batch = requests(*[("Once", {"until": until, "max_gen_toks": 12}) for until in (["<|end|>"], [])])
-    first = FuselaneLM(tmp_path, device="cpu")._llm.generate("Once", max_new_tokens=1)[0].token_ids[0]
+    first = FuselaneLM(tmp_path, device="cpu").llm.generate("Once", max_new_tokens=1)[0].token_ids[0]
     reference.lm_head.weight.data[END_OF_TURN] = 1.01 * reference.lm_head.weight[first]
     reference.save_pretrained(tmp_path)
     stopped, free = FuselaneLM(tmp_path, device="cpu").generate_until(batch)

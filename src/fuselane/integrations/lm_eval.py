@@ -47,8 +47,8 @@ class FuselaneLM(TemplateLM):
             raise UnsupportedError("batches are sized by their tokens; leave batch_size and max_batch_size out")
         if (tokenizer := Tokenizer.open(Folder.find(pretrained), as_transformers=True)) is None:
             raise UnsupportedError(f"lm-eval needs a tokenizer, and {os.fspath(pretrained)!r} has none")
-        self._name, self._tokenizer, self._llm = os.fspath(pretrained), tokenizer, LLM(pretrained, **options)
-        self._device, self.max_length = self._llm.device, self._llm.max_context
+        self._name, self._tokenizer, self.llm = os.fspath(pretrained), tokenizer, LLM(pretrained, **options)
+        self._device, self.max_length = self.llm.device, self.llm.max_context
 
     @property
     def eot_token_id(self) -> int | None:
@@ -65,7 +65,7 @@ class FuselaneLM(TemplateLM):
         return self._name.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
-        return {"model": self._name, "model_dtype": str(self._llm.dtype), "max_length": self.max_length}
+        return {"model": self._name, "model_dtype": str(self.llm.dtype), "max_length": self.max_length}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         return self._tokenizer.split([string])[0] if add_special_tokens is False else self._tokenizer.encode(string)
@@ -89,7 +89,7 @@ class FuselaneLM(TemplateLM):
         prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
         transcripts = [self._transcript(ids, request.args[1]) for ids, request in zip(prompts, requests, strict=True)]
         self._warn_if_cut([t.sequence.prompt_length < len(ids) for t, ids in zip(transcripts, prompts, strict=True)])
-        finish(self._llm.engine, transcripts)
+        finish(self.llm.engine, transcripts)
         return ["".join(transcript.pieces) for transcript in transcripts]
 
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
@@ -101,11 +101,11 @@ class FuselaneLM(TemplateLM):
         for context, rest in pairs:
             if len(rest) > self.max_length:
                 raise ArgumentError(f"a continuation has {len(rest)} tokens, but the context holds {self.max_length}")
-            arguments.token_ids("a request", context + rest, self._llm.config.vocab_size)
+            arguments.token_ids("a request", context + rest, self.llm.config.vocab_size)
             fitted.append((tuple(context[len(rest) - self.max_length - 1 :]), tuple(rest)))
         self._warn_if_cut([len(context) + len(rest) > self.max_length + 1 for context, rest in pairs])
-        with memory.explained(self._llm.device):
-            scores = iter(self._llm.engine.score([pair for pair in fitted if pair[1]]))
+        with memory.explained(self.llm.device):
+            scores = iter(self.llm.engine.score([pair for pair in fitted if pair[1]]))
         return [next(scores) if rest else Score(0.0, True) for _, rest in fitted]
 
     def _transcript(self, prompt: list[int], given: dict[str, Any]) -> Transcript:
@@ -125,11 +125,11 @@ class FuselaneLM(TemplateLM):
                 f"max_gen_toks is {budget}, which leaves no room for a prompt in a context of {self.max_length} "
                 "tokens; lower it, or raise max_context"
             )
-        prompt = arguments.token_ids("a prompt", prompt[budget - self.max_length :], self._llm.config.vocab_size)
+        prompt = arguments.token_ids("a prompt", prompt[budget - self.max_length :], self.llm.config.vocab_size)
         if sampling.temperature:  # the harness seeds `random`, and may repeat a request to get another draw
             sampling = sampling._replace(key=random_key(random.getrandbits(64), prompt))
         # Special tokens give no text, so they stop a completion by their ids.
-        ends = self._llm.end_tokens | self._tokenizer.special_ids(stops)
+        ends = self.llm.end_tokens | self._tokenizer.special_ids(stops)
         return Transcript(Sequence(prompt, len(prompt) + budget, sampling, ends), self._tokenizer.decoder([]), stops)
 
     def _warn_if_cut(self, cut: list[bool]) -> None:

@@ -33,6 +33,7 @@ from fuselane.kernels.problems import Attention, Rotation
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch, prefetch
 
 _ANTICIPATED = gl.constexpr(2)  # blocks
+_MOST_AHEAD = gl.constexpr(3)  # blocks in flight. With more, memory serves their short rows more slowly.
 _MERGE = gl.constexpr(1)  # a merge takes about as long as this many blocks
 # This is over half a processor's shared memory. So no processor gets two programs, however the kernel before this one
 # was placed, and the kernels after it find one place on each.
@@ -257,7 +258,8 @@ def _decode(
     q = Strided(q.base, q.batch, q.row, q.head, q.column, WIDTH)  # a constant leaves less to do
     admit_next_kernel()
     DIM: gl.constexpr = SHAPE.padded_dim
-    streams = open_stream(k.dtype, STAGES, KEYS, DIM, 1), open_stream(k.dtype, STAGES, KEYS, DIM, 1)
+    AHEAD: gl.constexpr = min(STAGES, _MOST_AHEAD)
+    streams = open_stream(k.dtype, AHEAD, KEYS, DIM, 1), open_stream(k.dtype, 2 * STAGES - AHEAD, KEYS, DIM, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
     bounds = left, right

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fuselane.kernels.hopper.channel import Stream, receive, release
+from fuselane.kernels.hopper.channel import Stream, hand_on, receive, release, take
 from fuselane.kernels.hopper.columns import cut_out, holding, pick
 from fuselane.kernels.hopper.dialect import any_in_warp, relabel
 from fuselane.kernels.hopper.recode import in_product_order
@@ -40,6 +40,7 @@ class Shape:
     query_stages: int
     key_stages: int
     value_stages: int
+    relay: bool  # whether the warpgroups take their softmax one after another
 
 
 class Sight(NamedTuple):
@@ -88,16 +89,15 @@ def _ceiling(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _absorb(state: gl.tuple, scores: gl.tensor, scale: gl.tensor, RANGE: gl.constexpr) -> tuple:
-    """The block's weights, and the state for them. Each row decides for itself, so no other affects its bits."""
+def _raise_peaks(state: gl.tuple, scores: gl.tensor, scale: gl.tensor, RANGE: gl.constexpr) -> tuple:
+    """Each row decides for itself, so no other affects its bits."""
     sums, peak, totals = state
     if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + RANGE[1])[:, None]):
         largest = relabel(gl.max(scores, 1), peak.type.layout) * scale
         raised = gl.where(largest > peak + RANGE[1], largest - RANGE[0], peak)
         decay = gl.exp2(peak - raised)
         sums, peak, totals = [_scaled(part, decay) for part in sums], raised, _scaled(totals, decay)
-    weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
-    return weights, (sums, peak, totals + relabel(gl.sum(_by_thread(weights), 2), totals.type.layout))
+    return sums, peak, totals
 
 
 @gluon.jit
@@ -135,7 +135,7 @@ def _step(
     q: gl.tuple,
 ) -> tuple:
     """Fold a block into the state. `place` is its turn and number. With `q`, also get the next one's products."""
-    k, v = streams
+    k, v, baton = streams
     turn, block = place
     KEYS: gl.constexpr = products.shape[1]
     dtype: gl.constexpr = v.tiles[0].dtype
@@ -148,16 +148,22 @@ def _step(
     scores, _ = score(products, options, pairs, dtype)
     if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
         scores = hide(scores, sight.window, query, first_key, column, SLIDES)
-    weights, state = _absorb(state, scores, softmax_scale(options), _FP8_RANGE if FP8 else _RANGE)
+    earlier, peak, totals = _raise_peaks(state, scores, softmax_scale(options), _FP8_RANGE if FP8 else _RANGE)
+    if SHAPE.relay:
+        take(baton, turn)
+    weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), softmax_scale(options))
+    totals += relabel(gl.sum(_by_thread(weights), 2), totals.type.layout)
 
     kept, tile = drop(weights, options, pairs), pick(v.tiles, receive(v.channel, turn))
+    if SHAPE.relay:
+        hand_on(baton)
     if FP8:
         kept, tile = in_product_order(kept), (tile[0].permute((1, 0)),)
     values = cut_out(tile, KEYS, SHAPE.value_dim, VALUE_STEP)
     pending: gl.tuple = ()
     for i in gl.static_range(len(values)):
         left = relabel(kept, _operand(values[i].shape[1], dtype)).to(dtype)
-        pending += (warpgroup_mma(left, values[i], state[0][i], use_acc=not FP8, is_async=True),)
+        pending += (warpgroup_mma(left, values[i], earlier[i], use_acc=not FP8, is_async=True),)
     if not FP8:  # which a wait cannot name
         pending += (left,)  # naming the weights keeps their registers intact until the wait
     if len(q) > 0:
@@ -168,14 +174,17 @@ def _step(
     release(v.channel, turn)
     sums: gl.tuple = ()
     for i in gl.static_range(len(values)):
-        sums += (state[0][i] + done[i] if FP8 else done[i],)  # FP8 wgmma sums in too few bits for a long row
-    return (sums, state[1], state[2]), done[len(done) - 1]
+        sums += (earlier[i] + done[i] if FP8 else done[i],)  # FP8 wgmma sums in too few bits for a long row
+    return (sums, peak, totals), done[len(done) - 1]
 
 
 @gluon.jit
-def skip(streams: gl.tuple, start: gl.tensor, stop: gl.tensor) -> None:
+def skip(streams: gl.tuple, start: gl.tensor, stop: gl.tensor, SHAPE: gl.constexpr) -> None:
     """Pass the blocks of these turns by. A reader that did not wait for them could get a whole lap ahead."""
     for turn in range(start, stop):
+        if SHAPE.relay:
+            take(streams[2], turn)
+            hand_on(streams[2])
         for side in gl.static_range(2):
             receive(streams[side].channel, turn)
             release(streams[side].channel, turn)
@@ -199,7 +208,7 @@ def attend(
     if SHAPE.holds_queries:
         queries = cut_out(holding(pick(q[0], q[1]), dtype), 64, SHAPE.dim, depth(dtype))
         q = [part.load(_operand(SHAPE.keys, dtype)) for part in queries]
-    skip(streams, sent[0], turn)
+    skip(streams, sent[0], turn, SHAPE)
 
     totals = gl.sum(_by_thread(gl.zeros([64, 8], gl.float32, mma_layout(8))), 2)
     by_row: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
