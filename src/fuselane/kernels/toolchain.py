@@ -229,10 +229,11 @@ def await_inputs() -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Bring what they point to into L2. That is harmless even before `await_inputs`."""
+def prefetch(pointers: tl.tensor, NEAR: tl.constexpr = False) -> None:
+    """Bring what they point to into L2, which is harmless even before `await_inputs`. NEAR is into L1."""
     if on_nvidia():
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+        PTX: tl.constexpr = "prefetch.global.L1 [$1]; // $0" if NEAR else "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(PTX, "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

@@ -33,7 +33,6 @@ from fuselane.kernels.problems import Attention, Rotation
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch, prefetch
 
 _ANTICIPATED = gl.constexpr(2)  # blocks
-_MOST_AHEAD = gl.constexpr(3)  # blocks in flight. With more, memory serves their short rows more slowly.
 _MERGE = gl.constexpr(1)  # a merge takes about as long as this many blocks
 # This is over half a processor's shared memory. So no processor gets two programs, however the kernel before this one
 # was placed, and the kernels after it find one place on each.
@@ -75,7 +74,7 @@ def forward(problem: Attention, rotation: Rotation | None = None) -> tuple[torch
         *(k.shape[0], 0 if table is None else table.stride(0)),
         *(problem.left, reach(problem.right), options_of(problem)),
         Shape(problem.group, rows, q.shape[3], v.shape[3], padded_dim, problem.page),
-        _RING_BYTES // (2 * KEYS.value * max(padded_dim * k.itemsize, 128)),
+        _RING_BYTES // (KEYS.value * max(padded_dim * k.itemsize, 128)),
         num_warps=WARPS.value,
         maxnreg=80 if rotation and rows <= 8 else 168,  # 80 leaves half the registers to the kernels around it
     )
@@ -113,6 +112,7 @@ def _anticipate(
 
 @gluon.jit
 def _produce(
+    q: Strided,
     streams: gl.tuple,
     sources: gl.tuple,
     paging: gl.tuple,
@@ -128,6 +128,10 @@ def _produce(
     while walk.at < walk.stop:
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
         cached = Tile(tile.sequence, tile.q_start, tile.queries, tile.k_start, tile.keys - NEW, tile.pack, tile.block)
+        if not NEW:  # short sequences leave the consumers no time to wait for their queries
+            lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+            head, column = tile.pack * SHAPE.group + lane // 8 % SHAPE.group, lane % 8 * SHAPE.dim // 8
+            prefetch(q.base + offset(q, tile.sequence, tile.q_start, head) + column * q.column, NEAR=True)
         if tile.keys > 0:
             send_blocks(streams, turn, sources, paging, cached, tile.pack, segment, 1, SHAPE.page, ONCE=True)
             turn += segment.blocks
@@ -187,7 +191,8 @@ def _consume(
     walk, turn = _start(extent, kv_lens, bounds), 0
     while tl.condition(walk.at < walk.stop, disable_licm=True):  # hoisted addresses would spill
         tile, segment, walk = take_segment(walk, extent, kv_lens, bounds, KEYS)
-        options = Options(*tile_scales(given, tile.pack * SHAPE.group), *given[2:])
+        scales = tile_scales(given, tile.pack * SHAPE.group)
+        options = Options(scales[0], scales[1], *given[2:])
         scale = softmax_scale(options)
         row, column = gl.arange(0, ROWS, gl.SliceLayout(1, flat)), gl.arange(0, DIM, gl.SliceLayout(0, flat))
         zero = gl.zeros([ROWS, 1], gl.float32, flat)
@@ -258,8 +263,8 @@ def _decode(
     q = Strided(q.base, q.batch, q.row, q.head, q.column, WIDTH)  # a constant leaves less to do
     admit_next_kernel()
     DIM: gl.constexpr = SHAPE.padded_dim
-    AHEAD: gl.constexpr = min(STAGES, _MOST_AHEAD)
-    streams = open_stream(k.dtype, AHEAD, KEYS, DIM, 1), open_stream(k.dtype, 2 * STAGES - AHEAD, KEYS, DIM, 1)
+    # Two stages of keys hold the producer back. With more blocks in flight, memory serves them more slowly.
+    streams = open_stream(k.dtype, 2, KEYS, DIM, 1), open_stream(k.dtype, STAGES - 2, KEYS, DIM, 1)
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
     bounds = left, right
@@ -267,7 +272,7 @@ def _decode(
         gl.warp_specialize(
             [
                 (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
-                (_produce, (streams, sources, paging, extent, kv_lens, bounds, SHAPE, 0)),
+                (_produce, (q, streams, sources, paging, extent, kv_lens, bounds, SHAPE, 0)),
                 (_anticipate, ((k_cache, v_cache), paging, extent, kv_lens, bounds, SHAPE)),
             ],
             [1, 1],
@@ -277,7 +282,7 @@ def _decode(
         gl.warp_specialize(
             [
                 (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
-                (_produce, (streams, sources, paging, extent, kv_lens, bounds, SHAPE, 1)),
+                (_produce, (q, streams, sources, paging, extent, kv_lens, bounds, SHAPE, 1)),
             ],
             [1],
             [32],

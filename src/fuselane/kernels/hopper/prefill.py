@@ -232,7 +232,8 @@ def _consume(
         taken = key_turn
         if job.groups > GROUP:
             tile, slot = _group(job.tile, job.tile.block + GROUP), stage * SHAPE.consumers + GROUP
-            options = Options(*tile_scales(given, tile.pack * SHAPE.pack), *given[2:])
+            scales = tile_scales(given, tile.pack * SHAPE.pack)
+            options = Options(scales[0], scales[1], *given[2:])
             level, taken = attend((shared.q.tiles, slot), streams, (key_turn, job.end), tile, bounds, options, SHAPE)
             fence_async_shared()
             store_rows(out, _query_corner(out, tile, 0), pick(shared.q.tiles, slot))

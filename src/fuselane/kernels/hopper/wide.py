@@ -3,11 +3,16 @@
 A step multiplies, takes the softmax and multiplies again, waiting in between. Other warpgroups keep the tensor cores
 busy meanwhile, also from one tile to the next. At full speed the GPU is short of power, not of cycles, so the loop
 saves instructions: a row's peak is raised only when a score passes it by a margin, which few blocks have.
+
+FP8 has no range for a margin, and its wgmma sums in too few bits for a long row. So each block's product is added to
+the sums apart, by an instruction that rescales them too.
 """
 
 from dataclasses import dataclass
+from math import log2
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
@@ -20,9 +25,10 @@ from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score
 from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer, weigh
 from fuselane.kernels.parts.tiles import Tile, query_span
 from fuselane.kernels.parts.visibility import Window, hide, key_blocks, window_of
+from fuselane.kernels.problems import FP8_GAINS
 
-# In powers of two: the weight of a score that sets a peak, and the most that a later one may reach.
-_RANGE, _FP8_RANGE = gl.constexpr((0.0, 6.0)), gl.constexpr((8.0, 8.8))
+_MARGIN = gl.constexpr(6.0)  # in powers of two, so a weight may reach 64
+_FP8_GAIN = gl.constexpr(log2(FP8_GAINS[torch.float8_e4m3fn]))
 VALUE_STEP = gl.constexpr(32)  # a narrower product takes as long
 
 
@@ -89,12 +95,12 @@ def _ceiling(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _raise_peaks(state: gl.tuple, scores: gl.tensor, scale: gl.tensor, RANGE: gl.constexpr) -> tuple:
+def _raise_peaks(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
     """Each row decides for itself, so no other affects its bits."""
     sums, peak, totals = state
-    if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + RANGE[1])[:, None]):
+    if any_in_warp(relabel(_ceiling(scores), totals.type.layout) * scale > (peak + _MARGIN)[:, None]):
         largest = relabel(gl.max(scores, 1), peak.type.layout) * scale
-        raised = gl.where(largest > peak + RANGE[1], largest - RANGE[0], peak)
+        raised = gl.where(largest > peak + _MARGIN, largest, peak)
         decay = gl.exp2(peak - raised)
         sums, peak, totals = [_scaled(part, decay) for part in sums], raised, _scaled(totals, decay)
     return sums, peak, totals
@@ -148,10 +154,17 @@ def _step(
     scores, _ = score(products, options, pairs, dtype)
     if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
         scores = hide(scores, sight.window, query, first_key, column, SLIDES)
-    earlier, peak, totals = _raise_peaks(state, scores, softmax_scale(options), _FP8_RANGE if FP8 else _RANGE)
+    scale = softmax_scale(options)
+    if FP8:
+        earlier, peak, totals = state
+        peak = gl.maximum(peak, relabel(gl.max(scores, 1), peak.type.layout) * scale - _FP8_GAIN)
+        decay = gl.exp2(state[1] - peak)
+        totals = _scaled(totals, decay)
+    else:
+        earlier, peak, totals = _raise_peaks(state, scores, scale)
     if SHAPE.relay:
         take(baton, turn)
-    weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), softmax_scale(options))
+    weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
     totals += relabel(gl.sum(_by_thread(weights), 2), totals.type.layout)
 
     kept, tile = drop(weights, options, pairs), pick(v.tiles, receive(v.channel, turn))
@@ -174,7 +187,7 @@ def _step(
     release(v.channel, turn)
     sums: gl.tuple = ()
     for i in gl.static_range(len(values)):
-        sums += (earlier[i] + done[i] if FP8 else done[i],)  # FP8 wgmma sums in too few bits for a long row
+        sums += (_scaled(earlier[i], decay) + done[i] if FP8 else done[i],)
     return (sums, peak, totals), done[len(done) - 1]
 
 

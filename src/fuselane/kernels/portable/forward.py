@@ -130,7 +130,8 @@ def _attend(
     # FP8 tensor cores sum 32 terms at a time, and gain nothing for a few rows.
     if is_fp8(q.dtype) and (q.dtype.is_int() or min(SHAPE.dim, SHAPE.rows) < 32):
         q = widen(q, tl.float16)
-    options = Options(*tile_scales(sources.options, tile.pack * SHAPE.group), *sources.options[2:])
+    scales = tile_scales(sources.options, tile.pack * SHAPE.group)
+    options = Options(scales[0], scales[1], *sources.options[2:])
     window = window_of(tile.queries, tile.keys, sources.bounds[0], sources.bounds[1])
     head = tile.pack * SHAPE.group + row % SHAPE.group
     where = tile, batch, window, tile.pack if SHAPE.group == 1 else head[:, None], row // SHAPE.group, options
