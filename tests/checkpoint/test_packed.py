@@ -159,7 +159,10 @@ def compressed(weights=None, **group):
     [
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, "bnb_4bit_quant_type 'af4'"),
         ({"load_in_8bit": True}, "load_in_8bit"),
-        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
+        ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, "scale_fmt 'ue8m0'"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         (settings_of("gptq") | {"bits": 3}, "bits 3"),
         (settings_of("gptq") | {"dynamic": {".*mlp": {"bits": 8}}}, "bits 8"),
         (settings_of("gptq", 16), "group_size 16"),

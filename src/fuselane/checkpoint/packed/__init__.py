@@ -5,6 +5,7 @@ from fuselane.checkpoint.folder import Folder
 from fuselane.checkpoint.packed.awq import Awq
 from fuselane.checkpoint.packed.bitsandbytes import Bitsandbytes
 from fuselane.checkpoint.packed.compressed_tensors import CompressedTensors
+from fuselane.checkpoint.packed.fp8 import Fp8
 from fuselane.checkpoint.packed.gptq import Gptq
 from fuselane.checkpoint.packed.scheme import Scheme, section
 
@@ -13,6 +14,7 @@ _SCHEMES: dict[str, type[Scheme]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "bitsandbytes": Bitsandbytes,
+    "fp8": Fp8,
 }
 # Where the makers kept their settings before config.json had a place for them.
 _OLD_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -13,6 +13,7 @@ from fuselane.model import fp8
 
 FORMATS = ("float-quantized", "naive-quantized")  # the same tensors; the first has settings for activations too
 _WHOLE = 1 << 30  # as a side of a block
+WHOLE_MATRIX = _WHOLE, _WHOLE
 
 
 class FloatQuantized(Scheme):
@@ -22,6 +23,8 @@ class FloatQuantized(Scheme):
     their settings and stored scales are checked, and not held.
     """
 
+    MARKS: tuple[str, ...] = ("weight_scale",)  # the names that a matrix's scales may have
+    INPUT_SCALES: tuple[str, ...] = ("input_scale",)
     format = "fp8"
 
     def __init__(self, group: Fields):
@@ -38,21 +41,23 @@ class FloatQuantized(Scheme):
 
     def layout(self, module: str, stored: StoredModule, outputs: int, inputs: int) -> Layout:
         def single(name: str, required: bool) -> Spec:
-            """One number is stored with or without an axis."""
-            return Spec(() if (spec := stored.spec(name)) and not spec.shape else (1,), required=required)
+            """One number is stored with up to two axes."""
+            return Spec((1,) * len(spec.shape[:2]) if (spec := stored.spec(name)) else (), required=required)
 
         grid = -(-outputs // self.block[0]), -(-inputs // self.block[1])
-        scales = single("weight_scale", True) if self.block == (_WHOLE, _WHOLE) else Spec(grid)
-        specs = {"weight": Spec((outputs, inputs), ("F8_E4M3",)), "weight_scale": scales}
+        mark = next(filter(stored.spec, self.MARKS), self.MARKS[0])
+        scales = single(mark, True) if self.block == WHOLE_MATRIX else Spec(grid)
+        specs = {"weight": Spec((outputs, inputs), ("F8_E4M3",)), mark: scales}
         if self.static_inputs:
-            specs["input_scale"] = single("input_scale", False)
+            specs |= {name: single(name, False) for name in self.INPUT_SCALES}
         return Layout(specs, lambda _: fp8.matrix_bytes(outputs, inputs, grid[1]))
 
     def read(
         self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
     ) -> tuple[Fp8Weight, None]:
         values, (height, width) = tensors["weight"].clone(), self.block  # the stored tensor may map its file
-        scales = torch.atleast_2d(finite_scales(module, tensors["weight_scale"], torch.float32))
+        [mark] = tensors.keys() & self.MARKS
+        scales = torch.atleast_2d(finite_scales(module, tensors[mark], torch.float32))
         by_row = scales[torch.arange(len(values), device=values.device) // height]
         return Fp8Weight(values, by_row.T.contiguous(), min(width, inputs)), None
 
@@ -61,9 +66,14 @@ def _block(weights: Fields) -> tuple[int, int]:
     """The outputs and inputs that share a scale."""
     size = weights.get("group_size")
     strategy = (weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")).lower()
-    blocks = {"tensor": [_WHOLE, _WHOLE], "channel": [1, _WHOLE], "group": [1, size]}
-    match blocks.get(strategy, weights.get("block_structure")):
+    blocks = {"tensor": WHOLE_MATRIX, "channel": [1, _WHOLE], "group": [1, size]}
+    name, wanted = ("group_size", "a size") if strategy == "group" else ("block_structure", "two sizes")
+    return block_of(blocks.get(strategy, weights.get("block_structure")), weights, name, wanted)
+
+
+def block_of(sizes: object, settings: Fields, name: str, wanted: str) -> tuple[int, int]:
+    """`sizes` came from the setting `name`."""
+    match sizes:
         case [int(height), int(width)] if 0 < height <= _WHOLE and 0 < width <= _WHOLE:
             return height, width
-    name, wanted = ("group_size", "a size") if strategy == "group" else ("block_structure", "two sizes")
-    raise CheckpointError(f"config.json: quantization_config.{name} must be {wanted}, not {weights.get(name)!r:.200}")
+    raise CheckpointError(f"config.json: quantization_config.{name} must be {wanted}, not {settings.get(name)!r:.200}")
