@@ -27,3 +27,7 @@ class NotFoundError(FuselaneError, FileNotFoundError):
 
 class OutOfMemoryError(FuselaneError, MemoryError):
     """The job does not fit the device's memory."""
+
+
+class RankError(FuselaneError, RuntimeError):
+    """The processes that share a model disagree, or one of them is gone."""
