@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fuselane import ranks
 from fuselane.checkpoint import Checkpoint, Tokenizer
 from fuselane.engine import arguments, memory
 from fuselane.engine.engine import Engine
@@ -17,14 +18,17 @@ from fuselane.engine.runner import TorchRunner
 from fuselane.engine.scoring import Pair, Score
 from fuselane.engine.sequence import Sequence as Request
 from fuselane.engine.sequence import random_key
+from fuselane.engine.sharded import ShardedRunner
 from fuselane.engine.transcript import FinishReason, Transcript, finish, follow
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.model.cpu import pack_weights
 from fuselane.model.screen import Screen
+from fuselane.model.shard import WHOLE, Shard
 from fuselane.onnx import require_extra
 from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
 from fuselane.quantize import llama as fp8
+from fuselane.quantize.calibration import fingerprint
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -52,6 +56,8 @@ class LLM:
         runtime: "onnx" is the faster on a CPU. It takes an exported folder, or exports the model once and keeps that.
         max_context: The most tokens of a prompt and its completion. The default is the model's, if memory allows.
         cache_tokens: The most tokens of all running sequences. The default takes a share of free memory.
+        shard: Split the model among the ranks of torch.distributed, which must then all make the same calls, from one
+            thread. The default does so under torchrun, unless the script has set up torch.distributed itself.
     """
 
     def __init__(
@@ -67,6 +73,7 @@ class LLM:
         runtime: str = "torch",
         max_context: int | None = None,
         cache_tokens: int | None = None,
+        shard: bool | None = None,
     ):
         max_context = None if max_context is None else arguments.whole("max_context", max_context)
         cache_tokens = None if cache_tokens is None else arguments.whole("cache_tokens", cache_tokens)
@@ -75,6 +82,10 @@ class LLM:
         self.runtime = runtime
         self._fp8 = fp8.Request.parse(kv_cache, attention, scales, runtime)
         self.kv_cache, self.attention = kv_cache or attention, attention
+        if (sharded := ranks.wanted(shard)) and runtime == "onnx":
+            raise UnsupportedError("runtime 'onnx' cannot be split among ranks; use 'torch', or one process a model")
+        self._ranks = ranks.join(arguments.device(device)) if sharded else None
+        self.shard = WHOLE if self._ranks is None else Shard(self._ranks.rank, self._ranks.count, self._ranks)
         start = self._start_onnx if runtime == "onnx" else self._start_torch
         self.engine = start(model, weights, dtype, device, (max_context, cache_tokens))
         self.max_context, self.cache_tokens = self.engine.limits.max_context, self.engine.limits.cache_tokens
@@ -86,19 +97,32 @@ class LLM:
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         self.config, self.tokenizer, self.end_tokens = checkpoint.config, checkpoint.tokenizer, checkpoint.end_tokens
         self.weights, self.dtype = weights, arguments.dtype(dtype, checkpoint.dtype, self.device)
-        self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype)
+        self._agree(checkpoint, sizes)
+        own = self.shard.config(self.config)
+        self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype, self.shard)
         int4 = checkpoint.format(weights) == "int4"
         forms = [] if self._fp8 is None else self._fp8.forms(checkpoint, self.device)
         limits = memory.plan_limits(
-            self.config, self.weight_bytes, self.dtype, self.device, *sizes, int4=int4, forms=forms
+            own, self.weight_bytes, self.dtype, self.device, *sizes, int4=int4, forms=forms, ranks=self._ranks
         )
         with memory.explained(self.device):
-            self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context))
+            self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context, self.shard))
             if forms:
                 fp8.swap(self.model, forms)
             size = Screen.bytes_for(self.model.head)
-            screened = size is not None and memory.can_spare(size, self.config, limits, self.dtype, self.device, forms)
-            return Engine(TorchRunner(self.model, limits, Screen(self.model.head) if screened else None), limits)
+            screened = size is not None and memory.can_spare(size, own, limits, self.dtype, self.device, forms)
+            parts = self.model, limits, Screen(self.model.head) if screened else None
+            return Engine(TorchRunner(*parts) if self._ranks is None else ShardedRunner(*parts, self._ranks), limits)
+
+    def _agree(self, checkpoint: Checkpoint, sizes: _Sizes) -> None:
+        """Shards of different models would add up to nonsense. Paths may differ by machine, so content counts."""
+        if self._ranks is None:
+            return
+        for name in "weights", "dtype", "kv_cache", "attention":
+            self._ranks.agree(name, getattr(self, name))
+        self._ranks.agree("max_context or cache_tokens", sizes)
+        sample = checkpoint.folder and fingerprint(checkpoint.contents().first_rows())
+        self._ranks.agree("model", (checkpoint.config, sample))
 
     def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         require_extra()
@@ -231,8 +255,12 @@ class LLM:
             end_tokens |= self._tokenizer_for("stop").special_ids(stops)  # they give no text to match
         texts = self._encode("prompts", prompts, self.max_context - 1)
         budgets = arguments.each("max_new_tokens", max_new_tokens, len(texts))
+        seeds = arguments.each("seed", seed, len(texts))
+        if self._ranks is not None and sampling.temperature:  # left to themselves, ranks would draw differently
+            shared = self._ranks.random()
+            seeds = [shared + i if number is None else number for i, number in enumerate(seeds)]
         transcripts = []
-        for ids, budget, number in zip(texts, budgets, arguments.each("seed", seed, len(texts)), strict=True):
+        for ids, budget, number in zip(texts, budgets, seeds, strict=True):
             limit = min(len(ids) + arguments.whole("max_new_tokens", budget), self.max_context)
             number = None if number is None else arguments.whole("seed", number, None)
             keyed = sampling._replace(key=random_key(number, ids)) if sampling.temperature else sampling

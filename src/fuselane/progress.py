@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
 
+from fuselane import torchrun
+
 PATIENCE = 1.0  # seconds of work before a bar appears
 
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(n)`. The bar goes to standard error, only if that is a terminal, and is erased at the end."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    """Yield `advance(n)`. Rank 0's bar goes to standard error, only if that is a terminal, and is erased at the end."""
+    if torchrun.rank() or sys.stderr is None or not sys.stderr.isatty():
         yield lambda steps: None
         return
 

@@ -9,6 +9,7 @@ import transformers
 from fuselane import LLM
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.packed import Bitsandbytes
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.codebooks import CODEBOOKS, levels
 from fuselane.model.codebook import quantize_nf4
@@ -45,7 +46,7 @@ def test_every_storage_variant_gives_the_makers_weights(request, name, nested, s
     options = {"quant_type": name, "compress_statistics": nested, "quant_storage": storage}
     parts, expected = bitsandbytes_tensors(torch.randn(128, 256), **options)
     request.getfixturevalue("bf16_by_default")
-    weight, _ = Bitsandbytes({}).read("module", parts, 256, torch.bfloat16)
+    weight, _ = Bitsandbytes({}).read("module", parts, Part.whole(128, 256), torch.bfloat16, torch.device("cpu"))
     assert (weight.format, weight.group_size, weight.groups.dtype) == (name, 64, torch.float32)
     assert torch.equal(weight.dequantize(), expected)
     assert torch.equal(weight.packed_groups().view(torch.float32), weight.groups[..., 0])

@@ -33,6 +33,7 @@ def test_absent_fields_default_as_in_transformers(family, switches):
         ("llama-2-7b", 6_738_415_616),
         ("llama-2-13b", 13_015_864_320),
         ("llama-3-8b", 8_030_261_248),
+        ("llama-3-70b", 70_553_706_496),
         ("llama-3.2-1b", 1_235_814_400),
     ],
 )

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from fuselane import LLM
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.packed import Awq, CompressedTensors, Gptq
+from fuselane.checkpoint.part import Part
 from fuselane.errors import ArgumentError, CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Int4Weight
 from fuselane.model.linear import Linear, Unfused
@@ -24,7 +25,8 @@ def packed(folder, method, **options):
 
 
 def matrix(scheme, inputs, dtype=torch.float32, **stored):
-    weight, order = scheme.read("module", stored, inputs, dtype)
+    outputs = stored["scales"].shape[1] if "scales" in stored else len(stored["weight_scale"])
+    weight, order = scheme.read("module", stored, Part.whole(outputs, inputs), dtype, torch.device("cpu"))
     return weight.dequantize() if order is None else weight.dequantize()[:, order.argsort()]
 
 

@@ -11,7 +11,7 @@ import torch
 from fuselane.checkpoint.config import DTYPES, end_tokens, parse_config, refuse_unless, stored_dtype
 from fuselane.checkpoint.folder import Folder, as_path, read_json
 from fuselane.checkpoint.formats import weight_format
-from fuselane.checkpoint.layout import assemble, projections, tensor_shapes
+from fuselane.checkpoint.layout import assemble, matrix_parts, tensor_shapes
 from fuselane.checkpoint.packed import Scheme, find_scheme
 from fuselane.checkpoint.presets import PRESETS
 from fuselane.checkpoint.stored import Contents, StoredWeights
@@ -19,6 +19,7 @@ from fuselane.checkpoint.tokenizer import Tokenizer
 from fuselane.errors import ArgumentError, ArgumentTypeError, NotFoundError, OutOfMemoryError
 from fuselane.model.config import ModelConfig
 from fuselane.model.llama import Llama
+from fuselane.model.shard import WHOLE, Shard
 from fuselane.ops.device import free_memory
 
 
@@ -66,17 +67,25 @@ class Checkpoint:
             raise ArgumentError(f"weights is {weights!r}, but this model is already quantized; leave weights out")
         return self.scheme.format
 
-    def weight_bytes(self, weights: str | None, dtype: torch.dtype) -> int:
+    def weight_bytes(self, weights: str | None, dtype: torch.dtype, shard: Shard = WHOLE) -> int:
         """What the loaded weights will occupy."""
-        name = self.format(weights)
-        if self.scheme is not None:
-            return self.contents().loaded_bytes(dtype)
-        config, matrix_bytes = self.config, weight_format(name).matrix_bytes
-        matrices = [(p.outputs, p.inputs) for p in projections(config, 0).values()] * config.layers
-        others = sum(map(math.prod, tensor_shapes(config).values())) - sum(map(math.prod, matrices))
-        return others * dtype.itemsize + sum(matrix_bytes(*shape, config, dtype) for shape in matrices)
+        self.format(weights)
+        config, matrix_bytes = self.config, weight_format(weights).matrix_bytes
+        packed = {} if self.scheme is None else self.contents().packed
+        size = sum(map(math.prod, tensor_shapes(shard.config(config)).values())) * dtype.itemsize
+        for module, part in matrix_parts(config, shard).items():
+            held = packed[module].nbytes(part, dtype) if module in packed else matrix_bytes(*part.shape, config, dtype)
+            size += held - math.prod(part.shape) * dtype.itemsize
+        return size
 
-    def load(self, weights: str | None, dtype: torch.dtype, device: torch.device | str, max_context: int) -> Llama:
+    def load(
+        self,
+        weights: str | None,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        max_context: int,
+        shard: Shard = WHOLE,
+    ) -> Llama:
         """The model on `device`. Files and memory are checked before anything large is allocated."""
         chosen, device = weight_format(weights), torch.device(device)
         if dtype not in DTYPES.values():
@@ -85,18 +94,18 @@ class Checkpoint:
             raise ArgumentError(f"max_context must be from 1 to {self.config.max_context}, not {max_context!r}")
         config = replace(self.config, max_context=max_context)
 
-        needed, free = self.weight_bytes(weights, dtype), free_memory(device)
+        needed, free = self.weight_bytes(weights, dtype, shard), free_memory(device)
         if needed > free:
             smaller = ""
             if weights is None and self.scheme is None:
-                smaller = f"; weights='int4' needs {self.weight_bytes('int4', dtype) / 1e9:,.2f} GB"
+                smaller = f"; weights='int4' needs {self.weight_bytes('int4', dtype, shard) / 1e9:,.2f} GB"
             raise OutOfMemoryError(
                 f"the weights need {needed / 1e9:,.2f} GB, but {device} has {free / 1e9:,.2f} GB free{smaller}"
             )
         try:
             if self.folder is None:
-                return assemble(config, chosen.random(config, dtype, device))
-            return assemble(config, StoredWeights(self.contents(), dtype, device), chosen.converter)
+                return assemble(config, chosen.random(config, dtype, device), shard)
+            return assemble(config, StoredWeights(self.contents(), dtype, device), shard, chosen.converter)
         except torch.OutOfMemoryError:
             pass  # raised outside this block, or the error would keep the half-built model alive
         raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")

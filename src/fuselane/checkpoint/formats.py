@@ -16,6 +16,7 @@ from fuselane.model import codebook, fp8, int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, fuse
 from fuselane.model.llama import Layer
+from fuselane.model.shard import Summed
 
 
 class WeightFormat(NamedTuple):
@@ -24,15 +25,15 @@ class WeightFormat(NamedTuple):
     random: type[RandomWeights]
 
 
-def _each_matrix(quantize: Callable[[Tensor], Weight]) -> Converter:
-    """For formats that round a matrix with no regard to the rest of the model."""
+def _each_matrix(quantize: Callable[[Tensor, Linear], Weight]) -> Converter:
+    """For formats that round a matrix with no regard to the rest of the model, but for the projection that it is in."""
 
     def rounded(linear: Linear) -> Linear:
         matrix = linear.weight
         assert isinstance(matrix, Tensor)
         # NF4's blocks run on from row to row, so a gate and its value are rounded apart, as they are stored.
         parts = [matrix[0::2], matrix[1::2]] if linear.gated else [matrix]
-        fused = fuse([Linear(quantize(part)) for part in parts], linear.gated)
+        fused = fuse([Linear(quantize(part, linear)) for part in parts], linear.gated)
         assert isinstance(fused, Linear)
         return replace(linear, weight=fused.weight)
 
@@ -40,19 +41,28 @@ def _each_matrix(quantize: Callable[[Tensor], Weight]) -> Converter:
         linears: dict[str, Any] = {name: rounded(getattr(layer, name)) for name in LINEARS}
         return replace(layer, **linears)
 
-    return lambda config, embedding: convert
+    return lambda *_: convert
+
+
+def _to_fp8(matrix: Tensor, linear: Linear) -> Weight:
+    """A row that is spread over ranks has one scale, as it would in one process."""
+    return fp8.quantize(matrix, linear.ranks.max(matrix.abs().amax(1)) if isinstance(linear, Summed) else None)
 
 
 _FLOAT = WeightFormat(None, lambda rows, inputs, _, dtype: rows * inputs * dtype.itemsize, RandomWeights)
 _FORMATS = {
-    "int4": WeightFormat(Int4Quantizer, int4.matrix_bytes, RandomInt4Weights),
+    "int4": WeightFormat(
+        lambda config, embedding, shard: Int4Quantizer(config, embedding, shard=shard),
+        int4.matrix_bytes,
+        RandomInt4Weights,
+    ),
     "nf4": WeightFormat(
-        _each_matrix(codebook.quantize_nf4),
+        _each_matrix(lambda matrix, _: codebook.quantize_nf4(matrix)),
         lambda rows, inputs, *_: codebook.matrix_bytes(rows, inputs),
         RandomNf4Weights,
     ),
     "fp8": WeightFormat(
-        _each_matrix(fp8.quantize), lambda rows, inputs, *_: fp8.matrix_bytes(rows, inputs), RandomFp8Weights
+        _each_matrix(_to_fp8), lambda rows, inputs, *_: fp8.matrix_bytes(rows, inputs), RandomFp8Weights
     ),
 }
 WEIGHT_FORMATS = tuple(_FORMATS)

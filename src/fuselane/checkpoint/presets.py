@@ -49,5 +49,6 @@ PRESETS = {
     "llama-2-7b": _sized(_LLAMA_2, hidden=4096, mlp=11008, layers=32, heads=32, kv_heads=32),
     "llama-2-13b": _sized(_LLAMA_2, hidden=5120, mlp=13824, layers=40, heads=40, kv_heads=40),
     "llama-3-8b": _sized(_LLAMA_3, hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8),
+    "llama-3-70b": _sized(_LLAMA_3, hidden=8192, mlp=28672, layers=80, heads=64, kv_heads=8),
     "llama-3.2-1b": _sized(_LLAMA_3_2, hidden=2048, mlp=8192, layers=16, heads=32, kv_heads=8),
 }

@@ -19,6 +19,7 @@ from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
+from fuselane.model.shard import WHOLE, Shard, Summed
 from fuselane.ops.torch_layers import normalize
 
 LINEARS = ("qkv", "output", "gate_up", "down")
@@ -26,10 +27,10 @@ PerInput = dict[str, Tensor]  # for each of LINEARS, [inputs]
 
 
 class Int4Quantizer:
-    """Call it on each float layer in turn."""
+    """Call it on each float layer in turn. Ranks pool what they measure, so each rounds as one process would."""
 
-    def __init__(self, config: ModelConfig, embedding: Tensor, group_size: int | None = None):
-        self.probe, self.group_size = Probe(config, embedding), group_size or int4.group_size(config)
+    def __init__(self, config: ModelConfig, embedding: Tensor, group_size: int | None = None, shard: Shard = WHOLE):
+        self.probe, self.group_size = Probe(config, embedding, shard), group_size or int4.group_size(config)
 
     def __call__(self, layer: Layer) -> Layer:
         layer, importance = self.probe.balance(layer)
@@ -67,22 +68,24 @@ class Passage:
 class Probe:
     """Finds the large inputs of each layer in turn, from seeded random tokens."""
 
-    def __init__(self, config: ModelConfig, embedding: Tensor):
+    def __init__(self, config: ModelConfig, embedding: Tensor, shard: Shard = WHOLE):
         # Vocabularies are roughly in order of frequency, so ids follow Zipf's law, less its steep start.
         draws = torch.rand(4, 64, generator=torch.Generator().manual_seed(0))
         ids = (257**draws - 1) / 256 * (config.vocab_size - 1)
-        self.config, self.passage = config, Passage(config, embedding, ids)
+        self.config, self.shard, self.passage = config, shard, Passage(shard.config(config), embedding, ids)
 
     def balance(self, layer: Layer) -> tuple[Layer, PerInput]:
         """An equivalent layer that suffers less from rounding, and how much each of its inputs matters."""
         importance = self._measure(layer)
         # Enlarging a column coarsens the rest of its group, so the root is a high one. No factor is under 1: the
         # activations only shrink, and so cannot overflow float16.
-        layer, factors = enlarge(layer, {name: importance[name] ** (1 / 8) for name in LINEARS}, self.config)
+        wanted = {name: importance[name] ** (1 / 8) for name in LINEARS}
+        layer, factors = enlarge(layer, wanted, self.config, self.shard)
+        importance = _own(importance, self.config, self.shard)
         return layer, {name: importance[name] / factors[name].square() for name in LINEARS}
 
     def _measure(self, layer: Layer) -> PerInput:
-        """How much each input matters: 1 or more."""
+        """How much each input of the whole layer matters: 1 or more."""
         watched = self.passage.cross(layer, _Watched)
         # Text wakes inputs that these tokens leave idle, so every input counts for twice the median besides.
         ratios = {name: linear.power / (2 * linear.power.median()) for name, linear in watched.items()}
@@ -97,15 +100,20 @@ class _Watched:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         self.power = normalize(x, self.linear.norm).float().square().mean(0)
+        if isinstance(self.linear, Summed):
+            self.power = self.linear.everyones(self.power)
         return self.linear(x, residual)
 
 
-def enlarge(layer: Layer, factors: PerInput, config: ModelConfig) -> tuple[Layer, PerInput]:
-    """An equivalent float layer with its columns multiplied by about `factors`, and the factors that it really got."""
+def enlarge(layer: Layer, factors: PerInput, config: ModelConfig, shard: Shard = WHOLE) -> tuple[Layer, PerInput]:
+    """An equivalent float layer with its columns multiplied by about `factors`, and the factors that it really got.
+
+    A shard is given the whole layer's factors, and returns its own.
+    """
     # The query heads of a group read the same values, and so must agree on their factors.
     heads = factors["output"].view(config.kv_heads, -1, config.head_dim)
     values = heads.log().mean(1, keepdim=True).exp()
-    factors = factors | {"output": values.expand_as(heads).flatten()}
+    factors = _own(factors | {"output": values.expand_as(heads).flatten()}, config, shard)
 
     def scaled(linear: Linear | Unfused, columns: Tensor, rows: Tensor | None = None) -> Linear:
         assert isinstance(linear, Linear)  # float projections always fuse
@@ -118,7 +126,8 @@ def enlarge(layer: Layer, factors: PerInput, config: ModelConfig) -> tuple[Layer
             weight, bias = weight.div_(rows.to(dtype)[:, None]), None if bias is None else bias / rows.to(dtype)
         return replace(linear, weight=weight, bias=bias, norm=norm)
 
-    value_rows = F.pad(values.flatten(), ((config.heads + config.kv_heads) * config.head_dim, 0), value=1)
+    values = values.flatten()[shard.keys(config)]
+    value_rows = F.pad(values, (len(factors["output"]) + len(values), 0), value=1)  # after the queries and keys
     up_rows = F.pad(factors["down"][:, None], (1, 0), value=1).flatten()
     return replace(
         layer,
@@ -127,3 +136,7 @@ def enlarge(layer: Layer, factors: PerInput, config: ModelConfig) -> tuple[Layer
         gate_up=scaled(layer.gate_up, factors["gate_up"], up_rows),
         down=scaled(layer.down, factors["down"]),
     ), factors
+
+
+def _own(whole: PerInput, config: ModelConfig, shard: Shard) -> PerInput:
+    return whole | {"output": whole["output"][shard.queries(config)], "down": whole["down"][shard.mlp(config)]}

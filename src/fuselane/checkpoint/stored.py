@@ -1,6 +1,5 @@
 """Weights from safetensors files."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,13 +42,6 @@ class Contents:
     @property
     def dtype(self) -> torch.dtype:
         return FLOATS[self.entries[EMBEDDING].dtype]
-
-    def loaded_bytes(self, dtype: torch.dtype) -> int:
-        size = sum(map(math.prod, tensor_shapes(self.config).values())) * dtype.itemsize
-        for module, shape in matrix_shapes(self.config).items():
-            if module in self.packed:
-                size += self.packed[module].nbytes(dtype) - math.prod(shape) * dtype.itemsize
-        return size
 
     def __getitem__(self, name: str) -> Tensor:
         """The file is mapped anew for each tensor, so that the pages already read leave the process."""
@@ -146,16 +138,17 @@ class StoredWeights:
         return embedding, self._read(HEAD)
 
     def _module(self, module: str, projection: Projection, norm: Norm | None) -> Linear:
-        contents, bias = self.contents, self._read(f"{module}.bias") if projection.bias else None
+        contents, part = self.contents, projection.parts[module]
+        bias = self._read(f"{module}.bias", part.rows) if projection.bias else None
         if contents.scheme is None or module not in contents.packed:
-            return Linear(self._read(f"{module}.weight"), bias, norm)
+            return Linear(self._read(f"{module}.weight", part.rows, part.columns), bias, norm)
         names = [name for name in contents.packed[module].specs if f"{module}.{name}" in contents.entries]
-        tensors = {name: contents[f"{module}.{name}"].to(self.device) for name in names}
-        weight, order = contents.scheme.read(module, tensors, projection.inputs, self.dtype)
+        tensors = {name: contents[f"{module}.{name}"] for name in names}
+        weight, order = contents.scheme.read(module, tensors, part, self.dtype, self.device)
         if norm is not None and order is not None:
             norm = Norm(norm.weight[order], norm.eps)
         return Linear(weight, bias, norm, order=order)
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str, *spans: slice) -> Tensor:
         # Always a copy: the model must outlive any change to its files.
-        return self.contents[name].to(self.device, self.dtype, copy=True)
+        return self.contents[name][spans].to(self.device, self.dtype, copy=True)

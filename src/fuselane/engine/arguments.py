@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fuselane import torchrun
 from fuselane.engine.sequence import Sampling
 from fuselane.errors import ArgumentError, ArgumentTypeError, NotFoundError, UnsupportedError
 
@@ -17,7 +18,7 @@ _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def device(value: Any) -> torch.device:
-    """With its index, if it is a GPU."""
+    """With its index, if it is a GPU. Under torchrun, the default index is this rank's."""
     if value is None:
         value = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -32,7 +33,9 @@ def device(value: Any) -> torch.device:
         raise ArgumentError(
             f"device is {value!r}, but torch finds {count} GPUs; use 'cpu'" + " or 'cuda'" * bool(count)
         )
-    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    if chosen.index is not None:
+        return chosen
+    return torch.device("cuda", torchrun.local_rank() % count if torchrun.count() > 1 else torch.cuda.current_device())
 
 
 def dtype(value: Any, stored: torch.dtype, device: torch.device) -> torch.dtype:

@@ -45,6 +45,9 @@ class Graphs:
         finally:
             caller.wait_stream(self._stream)
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def _capture(self, work: Work) -> torch.cuda.CUDAGraph:
         """Unlike torch.cuda.graph, this neither waits for the device nor empties the allocator's cache."""
         work()  # a capture runs nothing, and can neither compile kernels nor set up cuBLAS

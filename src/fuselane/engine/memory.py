@@ -10,6 +10,7 @@ from fuselane.errors import ArgumentError, OutOfMemoryError
 from fuselane.model.batch import Forms, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.ops.device import free_memory
+from fuselane.ranks import Ranks
 
 _MOST_SLOTS = 1 << 30  # slots are int32
 
@@ -24,16 +25,18 @@ def plan_limits(
     paged: bool = True,
     int4: bool = False,
     forms: Forms = (),
+    ranks: Ranks | None = None,
 ) -> Limits:
     """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
 
-    A cache that is not `paged` keeps a row a sequence, with room to spare, and is allowed twice the memory.
+    A cache that is not `paged` keeps a row a sequence, with room to spare, and is allowed twice the memory. With
+    `ranks`, the config and the weights are this rank's shard, and all of them get the limits of the tightest.
     """
     check_limits(config, max_context, cache_tokens)
     page_size, step_tokens, share = (64, 4096, 0.75) if device.type == "cuda" else (16, 512, 0.5)
     if not paged:  # ONNX Runtime gives the logits of a whole step at once
         step_tokens = min(step_tokens, 2048)
-    free = free_memory(device)
+    free = free_memory(device) // (1 if ranks is None else ranks.sharers)
 
     activations = _activation_bytes(config, dtype)
     if not int4 and step_tokens * activations > 512 << 20:  # INT4's kernels never store a gate and its value
@@ -53,6 +56,8 @@ def plan_limits(
             f"{device} has {_gb(free)} free, but the model needs {_gb(fixed)} and a cache of {tokens:,} tokens needs "
             f"{_gb(tokens * token_bytes)}; {advice}" + f" to at most {room:,}" * (room > 0)
         )
+    if ranks is not None:
+        tokens, step_tokens = min(ranks.gather("tokens", tokens)), min(ranks.gather("step_tokens", step_tokens))
     return Limits(min(context, tokens), tokens, page_size, step_tokens)
 
 

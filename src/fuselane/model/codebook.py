@@ -21,15 +21,14 @@ def group_size(inputs: int, block: int) -> int:
     )
 
 
-def matrix_bytes(outputs: int, inputs: int, block: int = NF4_BLOCK) -> int:
-    return outputs * (inputs // 2 + inputs // group_size(inputs, block) * torch.float32.itemsize)
+def matrix_bytes(outputs: int, inputs: int) -> int:
+    return outputs * (inputs // 2 + inputs // group_size(inputs, NF4_BLOCK) * torch.float32.itemsize)
 
 
-def from_blocks(codes: Tensor, scales: Tensor, block: int, codebook: str) -> Int4Weight:
-    """From codes [outputs, inputs] and the fp32 scale of each block."""
-    size = group_size(codes.shape[1], block)
-    held = scales.repeat_interleave(block // size)[: codes.numel() // size].view(len(codes), -1)
-    return Int4Weight.pack_codebook(codes, held, codebook, size)
+def by_group(scales: Tensor, outputs: int, inputs: int, block: int) -> tuple[Tensor, int]:
+    """From the scale of each block: scales [outputs, groups], and the size of a group."""
+    size = group_size(inputs, block)
+    return scales.repeat_interleave(block // size)[: outputs * inputs // size].view(outputs, -1), size
 
 
 def quantize_nf4(matrix: Tensor) -> Int4Weight:
@@ -43,4 +42,5 @@ def quantize_nf4(matrix: Tensor) -> Int4Weight:
         # Dividing would round otherwise than bitsandbytes does, and move a few weights across a border.
         units = blocks * scales[-1].clamp(min=1e-38).reciprocal_()[:, None]
         codes.append(torch.bucketize(units, borders, out_int32=True).to(torch.uint8))
-    return from_blocks(torch.cat(codes).view(matrix.shape), torch.cat(scales), NF4_BLOCK, "nf4")
+    held, size = by_group(torch.cat(scales), matrix.shape[0], matrix.shape[1], NF4_BLOCK)
+    return Int4Weight.pack_codebook(torch.cat(codes).view(matrix.shape), held, "nf4", size)

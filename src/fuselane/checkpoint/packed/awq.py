@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
 from fuselane.checkpoint.packed.integer import WORDS, Grid, IntegerScheme, Unpacked, group_size, nibbles, words_for
 from fuselane.checkpoint.packed.scheme import Spec, pattern, require
+from fuselane.checkpoint.part import Part
 
 
 class Awq(IntegerScheme):
@@ -29,9 +31,12 @@ class Awq(IntegerScheme):
 
     def unpack(self, module: str, tensors: Mapping[str, Tensor]) -> Unpacked:
         scales = tensors["scales"].T
+        return Unpacked(scales, _outputs(tensors["qzeros"]).T[: len(scales)])
 
-        def rows(words: Tensor) -> Tensor:
-            """A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
-            return nibbles(words).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T[: len(scales)]
+    def codes(self, tensors: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
+        return part.transposed.unpack(tensors["qweight"], _outputs, device).T
 
-        return Unpacked(rows(tensors["qweight"]), scales, rows(tensors["qzeros"]))
+
+def _outputs(words: Tensor) -> Tensor:
+    """A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7."""
+    return nibbles(words).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, require
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.codebooks import CODEBOOKS, levels
 from fuselane.kernels.problems import Int4Weight
-from fuselane.model import codebook
+from fuselane.model import codebook, int4
 
 _STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in CODEBOOKS}
 # For the sake of sharded training, the codes' bytes may be stored as any of these. Each is given with its size.
@@ -48,7 +49,7 @@ class Bitsandbytes(Scheme):
         state = _state(module, {name: stored.tensor(name) for name in _STATES if stored.spec(name)})
         if state.shape != (outputs, inputs):
             raise CheckpointError(f"{module}.weight is {state.shape}, but config.json implies {(outputs, inputs)}")
-        size = codebook.matrix_bytes(outputs, inputs, state.block)
+        group = codebook.group_size(inputs, state.block)
         blocks, codes = -(-outputs * inputs // state.block), stored.spec("weight")
         unit = _STORAGE.get(codes.dtypes[0], 1) if codes else 1
         specs = {
@@ -60,10 +61,11 @@ class Bitsandbytes(Scheme):
         if state.nested_block:
             specs["weight.nested_absmax"] = Spec((-(-blocks // state.nested_block),), _SINGLE)
             specs["weight.nested_quant_map"] = Spec((256,), _SINGLE)
-        return Layout(specs, lambda _: size)
+        # A group's fp32 scale takes what INT4's 16-bit scale and zero point do.
+        return Layout(specs, lambda part, _: int4.packed_bytes(*part.shape, part.int4_group(group), torch.float16))
 
     def read(
-        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+        self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
     ) -> tuple[Int4Weight, None]:
         state, table, scales = _state(module, tensors), tensors["weight.quant_map"], tensors["weight.absmax"]
         # Some of bitsandbytes' kernels read this table and others their own, so another would have no one meaning.
@@ -74,10 +76,15 @@ class Bitsandbytes(Scheme):
                 torch.arange(len(scales), device=scales.device) // state.nested_block
             ]
             scales = tensors["weight.nested_quant_map"][scales.int()] * outer + state.offset
-        pairs = tensors["weight"].flatten().view(torch.uint8)
-        codes = torch.stack([pairs >> 4, pairs & 15], 1).view(state.shape)
-        scales = finite_scales(module, scales, torch.float32)
-        return codebook.from_blocks(codes, scales, state.block, state.codebook), None
+        scales = finite_scales(module, scales.to(device), torch.float32)
+        scales, group = codebook.by_group(scales, part.outputs, part.inputs, state.block)
+        codes = part.unpack(tensors["weight"].flatten().view(torch.uint8).view(part.outputs, -1), _nibbles, device)
+        size = part.int4_group(group)
+        return Int4Weight.pack_codebook(codes, part.of_groups(scales, group, size), state.codebook, size), None
+
+
+def _nibbles(pairs: Tensor) -> Tensor:
+    return torch.stack([pairs >> 4, pairs & 15], 2).flatten(1)
 
 
 def _state(module: str, tensors: Mapping[str, Tensor]) -> _State:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fuselane.checkpoint.config import Fields
 from fuselane.checkpoint.packed import float_quantized, pack_quantized
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, StoredModule, pattern, require, rule_for, section
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
 from fuselane.kernels.problems import Weight
 
@@ -38,9 +39,9 @@ class CompressedTensors(Scheme):
         return rule_for(module, self.rules).layout(module, stored, outputs, inputs)
 
     def read(
-        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+        self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
     ) -> tuple[Weight, Tensor | None]:
-        return rule_for(module, self.rules).read(module, tensors, inputs, dtype)
+        return rule_for(module, self.rules).read(module, tensors, part, dtype, device)
 
 
 def _scheme(group: Fields, default: str | None) -> Scheme:

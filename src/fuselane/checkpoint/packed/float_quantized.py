@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fuselane.checkpoint.config import Fields, refuse_unless
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, require, section
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
 from fuselane.kernels.problems import Fp8Weight
 from fuselane.model import fp8
@@ -50,16 +51,19 @@ class FloatQuantized(Scheme):
         specs = {"weight": Spec((outputs, inputs), ("F8_E4M3",)), mark: scales}
         if self.static_inputs:
             specs |= {name: single(name, False) for name in self.INPUT_SCALES}
-        return Layout(specs, lambda _: fp8.matrix_bytes(outputs, inputs, grid[1]))
+        return Layout(specs, lambda part, _: fp8.matrix_bytes(*part.shape, -(-part.shape[1] // self._group(part))))
 
     def read(
-        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+        self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
     ) -> tuple[Fp8Weight, None]:
-        values, (height, width) = tensors["weight"].clone(), self.block  # the stored tensor may map its file
+        values, (height, width), size = part.of(tensors["weight"]).to(device, copy=True), self.block, self._group(part)
         [mark] = tensors.keys() & self.MARKS
         scales = torch.atleast_2d(finite_scales(module, tensors[mark], torch.float32))
-        by_row = scales[torch.arange(len(values), device=values.device) // height]
-        return Fp8Weight(values, by_row.T.contiguous(), min(width, inputs)), None
+        by_row = scales.to(device)[torch.arange(part.outputs, device=device) // height]
+        return Fp8Weight(values, part.of_groups(by_row, width, size).T.contiguous(), size), None
+
+    def _group(self, part: Part) -> int:
+        return part.grain(self.block[1]) or part.shape[1]
 
 
 def _block(weights: Fields) -> tuple[int, int]:

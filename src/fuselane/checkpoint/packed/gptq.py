@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields
@@ -16,6 +17,7 @@ from fuselane.checkpoint.packed.integer import (
     words_for,
 )
 from fuselane.checkpoint.packed.scheme import Spec, pattern, require, section
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
 
 _VERSIONS = ("gptq", "gptq_v2")
@@ -58,7 +60,10 @@ class Gptq(IntegerScheme):
                 f"{module} is symmetric, but as {self.version!r} it has a zero point of {zeros[zeros != 8][0]}, not 8; "
                 f"quantization_config is mislabelled: it may need checkpoint_format {other!r}, or sym false"
             )
-        return Unpacked(nibbles(tensors["qweight"].T), scales, zeros, tensors.get("g_idx"))
+        return Unpacked(scales, zeros, tensors.get("g_idx"))
+
+    def codes(self, tensors: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
+        return part.unpack(tensors["qweight"].T, nibbles, device)
 
 
 def _grid(settings: Fields) -> Grid:

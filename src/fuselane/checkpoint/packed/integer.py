@@ -3,13 +3,13 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, rule_for
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Int4Weight
 from fuselane.model import int4
@@ -27,14 +27,12 @@ class Grid(NamedTuple):
     def groups(self, inputs: int) -> int:
         return -(-inputs // (self.group_size or inputs))
 
-    @property
-    def held_size(self) -> int:
+    def held_size(self, part: Part) -> int:
         """The group in memory. A stored group that is larger repeats its scale."""
-        return max(size for size in Int4Weight.GROUP_SIZES if not (self.group_size or 0) % size)
+        return part.int4_group(self.group_size or 0)
 
 
 class Unpacked(NamedTuple):
-    codes: Tensor  # [outputs, inputs or a few more] uint8
     scales: Tensor  # [outputs, groups]
     zeros: Tensor  # [outputs, groups] uint8
     g_idx: Tensor | None = None  # [inputs]: the group of each; None is in order
@@ -50,33 +48,46 @@ class IntegerScheme(Scheme):
     @abstractmethod
     def unpack(self, module: str, tensors: Mapping[str, Tensor]) -> Unpacked: ...
 
+    @abstractmethod
+    def codes(self, tensors: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
+        """As uint8, in the part's shape."""
+
     def grid(self, module: str) -> Grid:
         return rule_for(module, self.rules)
 
     def layout(self, module: str, stored: StoredModule, outputs: int, inputs: int) -> Layout:
         grid = self.grid(module)
-        return Layout(self.specs(grid, outputs, inputs), partial(int4.packed_bytes, outputs, inputs, grid.held_size))
+        specs = self.specs(grid, outputs, inputs)
+        return Layout(specs, lambda part, dtype: int4.packed_bytes(*part.shape, grid.held_size(part), dtype))
 
     def read(
-        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+        self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
     ) -> tuple[Int4Weight, Tensor | None]:
-        """Columns are sorted by group."""
-        grid, (codes, scales, zeros, index) = self.grid(module), self.unpack(module, tensors)
-        codes, order = codes[:, :inputs], None
-        in_order = torch.arange(inputs, device=codes.device) // (grid.group_size or inputs)
-        if index is not None and not torch.equal(index.long(), in_order):
-            index, order = index.long().sort(stable=True)
-            if not torch.equal(index, in_order):
-                size = grid.group_size or inputs
-                raise CheckpointError(f"the g_idx of {module} does not divide its inputs into groups of {size}")
-            codes, order = codes.index_select(1, order), order.int()
-        scales, held = finite_scales(module, scales, dtype), in_order[:: grid.held_size]
-        return Int4Weight.pack(codes.contiguous(), scales[:, held], zeros[:, held], grid.held_size), order
+        """Columns are sorted by group, and the part is cut from them after that."""
+        grid, (scales, zeros, index) = self.grid(module), self.unpack(module, tensors)
+        group, size = grid.group_size or part.inputs, grid.held_size(part)
+        if (order := _order(module, index, group)) is None:
+            codes = self.codes(tensors, part, device)
+        else:
+            order = order[part.columns].to(device, torch.int32)
+            codes = self.codes(tensors, part._replace(columns=slice(0, part.inputs)), device).index_select(1, order)
+        scales, zeros = (part.of_groups(x, group, size).to(device) for x in (scales, zeros))
+        return Int4Weight.pack(codes.contiguous(), finite_scales(module, scales, dtype), zeros, size), order
+
+
+def _order(module: str, g_idx: Tensor | None, group: int) -> Tensor | None:
+    """The inputs sorted by group, unless they are so already."""
+    if g_idx is None or torch.equal(g_idx.long(), in_order := torch.arange(len(g_idx), device=g_idx.device) // group):
+        return None
+    groups, order = g_idx.long().sort(stable=True)
+    if not torch.equal(groups, in_order):
+        raise CheckpointError(f"the g_idx of {module} does not divide its inputs into groups of {group}")
+    return order
 
 
 def nibbles(words: Tensor) -> Tensor:
     """[rows, 8 * n] uint8 from int32 [rows, n], each word's lowest nibble first."""
-    pairs = words.flatten().view(torch.uint8).view(len(words), -1)
+    pairs = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return torch.stack([pairs & 15, pairs >> 4], 2).flatten(1)
 
 

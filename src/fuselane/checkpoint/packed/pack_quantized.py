@@ -19,6 +19,7 @@ from fuselane.checkpoint.packed.integer import (
     words_for,
 )
 from fuselane.checkpoint.packed.scheme import Spec, pattern, require, section
+from fuselane.checkpoint.part import Part
 from fuselane.kernels.problems import Int4Weight
 
 FORMAT = "pack-quantized"
@@ -49,7 +50,10 @@ class PackQuantized(IntegerScheme):
     def unpack(self, module: str, tensors: Mapping[str, Tensor]) -> Unpacked:
         scales, words = tensors["weight_scale"], tensors.get("weight_zero_point")
         zeros = torch.full_like(scales, 8, dtype=torch.uint8) if words is None else nibbles(words.T).T[: len(scales)]
-        return Unpacked(nibbles(tensors["weight_packed"]), scales, zeros, tensors.get("weight_g_idx"))
+        return Unpacked(scales, zeros, tensors.get("weight_g_idx"))
+
+    def codes(self, tensors: Mapping[str, Tensor], part: Part, device: torch.device) -> Tensor:
+        return part.unpack(tensors["weight_packed"], nibbles, device)
 
 
 def settings_for(size: int) -> dict[str, Any]:

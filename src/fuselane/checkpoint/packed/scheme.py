@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fuselane.checkpoint.config import Fields, refuse_unless
+from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
 from fuselane.kernels.problems import Weight
 
@@ -34,7 +35,7 @@ class Layout(NamedTuple):
     """What a quantized module must store, and what it will take in memory."""
 
     specs: dict[str, Spec]
-    nbytes: Callable[[torch.dtype], int]  # given the activations' dtype
+    nbytes: Callable[[Part, torch.dtype], int]  # of a part, given the activations' dtype
 
 
 class Scheme(ABC):
@@ -52,9 +53,12 @@ class Scheme(ABC):
 
     @abstractmethod
     def read(
-        self, module: str, tensors: Mapping[str, Tensor], inputs: int, dtype: torch.dtype
+        self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
     ) -> tuple[Weight, Tensor | None]:
-        """The matrix, and the input of each of its columns if they are out of order. `tensors` fit the layout."""
+        """The part, and if the matrix's columns are out of order, the input of each of the part's.
+
+        `tensors` fit the layout. They map their files, so codes outside the part are not read.
+        """
 
 
 def rule_for[Rule](module: str, rules: Sequence[tuple[re.Pattern[str], Rule]]) -> Rule:
