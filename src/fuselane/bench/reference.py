@@ -8,6 +8,7 @@ from fuselane.errors import FuselaneError
 from fuselane.kernels.problems import Norm
 from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Llama
+from fuselane.model.shard import Summed
 
 
 class WrongResultError(FuselaneError):
@@ -51,9 +52,11 @@ def project(x: Tensor, linear: Linear | Unfused) -> Tensor:
     if isinstance(linear, Unfused):
         first, rest = project(x, linear.first), project(x, linear.rest)
         return F.silu(first) * rest if linear.gated else torch.cat([first, rest], 1)
-    x = x if linear.order is None else x[:, linear.order]
+    if linear.order is not None:
+        x = (linear.everyones(x) if isinstance(linear, Summed) else x)[:, linear.order]
     matrix = linear.weight if isinstance(linear.weight, Tensor) else linear.weight.dequantize()
     y = _normalize(x.float(), linear.norm) @ matrix.float().T + (0 if linear.bias is None else linear.bias)
+    y = linear.ranks.sum(y) if isinstance(linear, Summed) else y
     return F.silu(y[:, 0::2]) * y[:, 1::2] if linear.gated else y
 
 
