@@ -3,11 +3,13 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
+from fuselane import torchrun
 from fuselane.cli.console import report
 from fuselane.errors import ArgumentError
 
@@ -48,6 +50,8 @@ def show(
     """
     from fuselane.bench.rows import is_ours
 
+    if torchrun.rank():
+        return _follow(results)
     _check_writable([file.path for file in files], source)
     rows: list[dict[str, Any]] = []
     try:
@@ -66,6 +70,15 @@ def show(
                     file.write(rows)
     if any("error" in row and is_ours(row) for row in rows) or all("error" in row for row in rows):
         raise typer.Exit(1)
+
+
+def _follow(results: Iterable[dict[str, Any]]) -> None:
+    """Rank 0 has the rows. Of another rank's failure it learns only that the rank is gone, so that is told at once."""
+    for row in results:
+        if "error" in row:
+            with redirect_stderr(sys.__stderr__):
+                report(row["status"], row["error"])
+            raise typer.Exit(1)
 
 
 def _duration(seconds: float) -> str:
@@ -93,5 +106,5 @@ def _print(rows: Rows, figures: Mapping[str, str]) -> None:
     from fuselane.bench.report import as_table, comparisons
 
     Console(width=None if sys.stdout.isatty() else 200).print(as_table(rows, figures))
-    names = "device", "threads", "fuselane", "torch", "triton", "cudnn", "rocm"
-    print(*comparisons(rows), ", ".join(f"{name} {rows[0][name]}" for name in names if rows[0][name]), sep="\n")
+    names = "device", "ranks", "threads", "fuselane", "torch", "triton", "cudnn", "rocm"
+    print(*comparisons(rows), ", ".join(f"{name} {rows[0][name]}" for name in names if rows[0].get(name)), sep="\n")

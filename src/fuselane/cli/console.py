@@ -1,9 +1,15 @@
 """Results go to standard output and all else to standard error, both as plain text."""
 
+import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from io import TextIOWrapper
+
+from fuselane import torchrun
+
+_GRACE = 5.0  # seconds
 
 
 @contextmanager
@@ -12,7 +18,8 @@ def results() -> Iterator[None]:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        yield
+        with _silence() if torchrun.rank() else nullcontext():
+            yield
     except OSError:
         try:
             print(end="", flush=True)
@@ -22,8 +29,25 @@ def results() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Under torchrun, rank 0 speaks for all.
+
+    Most failures strike every rank, and torchrun ends them all once one exits. So the others hold theirs back for a
+    moment, and live to report only one that rank 0 does not share.
+    """
+    with open(os.devnull, "w", encoding="utf-8") as void, redirect_stdout(void), redirect_stderr(void):
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, SystemExit) or error.code:
+                time.sleep(_GRACE)
+            raise
+
+
 def report(kind: str, message: object) -> None:
-    print(f"{kind}:", *str(message).splitlines(), file=sys.stderr)
+    origin = f" on rank {torchrun.rank()}" if torchrun.rank() else ""
+    print(f"{kind}{origin}:", *str(message).splitlines(), file=sys.stderr)
 
 
 def print_stream(pieces: Iterable[str]) -> str:

@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+from fuselane import torchrun
+from fuselane.errors import UnsupportedError
 
 Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.", show_default=False)]
 Weights = Annotated[str | None, Option(help="int4, nf4 or fp8 quantizes while loading. Default: as stored.")]
@@ -23,6 +26,15 @@ TopP = Annotated[float | None, Option(help="Draw from the fewest tokens whose pr
 Seed = Annotated[int | None, Option(help="Make the draws repeatable.")]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="A string that ends a completion. May be repeated.")]
 IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Carry on past end tokens.")]
+
+
+def check_torchrun(context: Context) -> None:
+    """Before a group's command. One that shares no model would run once a rank, on the same files or terminal."""
+    if torchrun.count() > 1 and context.invoked_subcommand not in ("generate", "eval", "info", "bench", "e2e"):
+        raise UnsupportedError(
+            f"{context.command_path} {context.invoked_subcommand} cannot be split among ranks; run it without "
+            "torchrun, which is for generate, eval and bench e2e"
+        )
 
 
 def generation(

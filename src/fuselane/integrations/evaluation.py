@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
+from fuselane import ranks, torchrun
 from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError, NotFoundError, UnsupportedError
@@ -39,7 +41,7 @@ def evaluate(
         num_fewshot: Solved examples before each question. The default is the task's own.
         chat: Put each prompt in the model's chat template.
         use_flash_attention: False runs transformers' model with its plain, unfused attention, for comparison.
-        output_file: A new file, for the results as JSON.
+        output_file: A new file, for the results as JSON. Of ranks that share the model, only the first writes it.
         options: Those of `LLM`.
     """
     if find_spec("lm_eval") is None:
@@ -54,6 +56,11 @@ def evaluate(
         "use_flash_attention": arguments.flag("use_flash_attention", use_flash_attention),
         "output_file": output_file,
     } | options
+    sharded = ranks.wanted(options.get("shard"))
+    if sharded and not use_flash_attention:
+        raise UnsupportedError("unfused attention runs on transformers, and cannot be split among ranks; leave one out")
+    if sharded and torchrun.rank():
+        output_file = None
 
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
@@ -66,15 +73,16 @@ def evaluate(
         adapter = FuselaneLM(model, **options) if use_flash_attention else _unfused(model, **options)
         start = time.perf_counter()
         try:
-            results = simple_evaluate(
-                adapter,
-                tasks=names,
-                task_manager=manager,
-                limit=limit,
-                num_fewshot=num_fewshot,
-                apply_chat_template=chat,
-                log_samples=False,
-            )
+            with patch.dict(os.environ, LOCAL_RANK="0"):  # or the harness withholds the results
+                results = simple_evaluate(
+                    adapter,
+                    tasks=names,
+                    task_manager=manager,
+                    limit=limit,
+                    num_fewshot=num_fewshot,
+                    apply_chat_template=chat,
+                    log_samples=False,
+                )
         except OSError as error:
             raise NotFoundError(f"the data of {', '.join(names):.200} could not be read: {error}") from error
         results |= {"args": args, "duration": time.perf_counter() - start}
@@ -111,7 +119,7 @@ def _unfused(
     model: str | os.PathLike[str], dtype: Any = None, device: Any = None, max_context: int | None = None, **others: Any
 ) -> Any:
     for name, value in others.items():
-        if value is not None and (name, value) != ("runtime", "torch"):
+        if value is not None and (name, value) not in [("runtime", "torch"), ("shard", False)]:
             raise UnsupportedError(f"{name} is {value!r}, but unfused attention runs on transformers; leave one out")
     checkpoint, device = Checkpoint.open(model), arguments.device(device)
     if checkpoint.scheme is not None or checkpoint.tokenizer is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from fuselane import torchrun
 from fuselane.bench.chart import Chart, Panel
 from fuselane.bench.e2e.contender import Contender, Method
 from fuselane.bench.e2e.engines import Setup, reads_checkpoint
@@ -42,7 +43,10 @@ def run(
     repeats: int = 2,
     method: Method | None = None,
 ) -> Iterator[Row]:
-    """A row for each workload and engine, whatever goes wrong. `engines` are names, each with or without `:format`."""
+    """A row for each workload and engine, whatever goes wrong. `engines` are names, each with or without `:format`.
+
+    Under torchrun the first failure is the last row, as ranks cannot agree to start over once one is gone.
+    """
     method, checkpoint = method or Method(), setup.checkpoint
     if checkpoint.folder is not None and any(reads_checkpoint(name, setup) for name in engines):
         checkpoint.folder.weight_files()  # a download is no part of an engine's start
@@ -59,11 +63,13 @@ def run(
                     for contender in contenders:
                         contender.time()
                 for contender in contenders:
-                    yield contender.finish()
+                    yield (row := contender.finish())
+                    if "error" in row and torchrun.count() > 1:
+                        return
 
 
 def _can_take_turns(setup: Setup, engines: int) -> bool:
     """A CPU's load changes, and turns let that fall on every engine. A GPU's memory goes to one engine at a time."""
-    if setup.device.type != "cpu":
+    if setup.device.type != "cpu" or torchrun.count() > 1:  # ranks could see different amounts free
         return False
     return 2 * engines * setup.checkpoint.weight_bytes(None, setup.dtype) < free_memory(setup.device)

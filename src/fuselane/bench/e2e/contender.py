@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
+from fuselane import torchrun
 from fuselane.bench import memory
 from fuselane.bench.e2e import latency
 from fuselane.bench.e2e.engines import Footprint, Setup
@@ -68,6 +69,8 @@ class Contender:
         sizes = {"batch_size": len(workload.lengths), "prompt_length": max(workload.prompt_lengths)}
         sizes |= {"prompt_tokens": sum(workload.prompt_lengths), "new_tokens": sum(workload.new_tokens)}
         settings = {"dtype": name_of(setup.dtype), "temperature": setup.temperature}
+        if torchrun.count() > 1:
+            settings["ranks"] = torchrun.count()
         return row | sizes | settings | self._facts | self._row | self._machine
 
     def close(self) -> None:
@@ -113,7 +116,7 @@ class Contender:
         return row | self._memory_figures(traces) | self._call(Session.time_sampling) | self._call(Session.check)
 
     def _memory_figures(self, traces: list[latency.Trace]) -> Row:
-        config, workload, footprint = self._setup.checkpoint.config, self._workload, self._footprint
+        config, workload, footprint = self._setup.own_config(), self._workload, self._footprint
         token_bytes = KVCache.bytes_per_token(config, self._setup.dtype)
         cache = footprint.cache or sum(workload.lengths) * token_bytes
         sizes = {"peak": self._peak, "weight": footprint.weights, "cache": cache}

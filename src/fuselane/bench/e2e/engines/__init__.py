@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from fuselane import torchrun
 from fuselane.bench.e2e.engines.base import Engine, Footprint, Setup
 from fuselane.bench.rows import select
 from fuselane.checkpoint import WEIGHT_FORMATS
@@ -59,6 +60,12 @@ def check(names: Sequence[str], setup: Setup) -> None:
         raise ArgumentError("there is no engine to run; give one with --engine")
     for name in names:
         _configure(name, setup)
+    if torchrun.count() > 1:
+        if kinds != {"fuselane"} or setup.runtime != "torch":
+            raise UnsupportedError(
+                "only the engine fuselane, on torch, is split among ranks; time others without torchrun"
+            )
+        setup.own_config()
     exported = is_export(setup.graph)
     for flag, is_given, takers in [
         ("--runtime", setup.runtime != "torch", {"fuselane"}),

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fuselane import torchrun
 from fuselane.bench import timing
 from fuselane.bench.rows import Row, name_of
 from fuselane.checkpoint import PRESETS, Checkpoint
 from fuselane.checkpoint.folder import as_path, read_json
+from fuselane.model.config import ModelConfig
+from fuselane.model.shard import Shard
 
 Tick = Callable[[Sequence[int]], None]  # told of the requests that have just gained a token
 
@@ -38,6 +41,10 @@ class Setup:
     @property
     def weight_format(self) -> str:
         return self.weights or self.checkpoint.format(None) or name_of(self.dtype)
+
+    def own_config(self) -> ModelConfig:
+        """Under torchrun, that of this rank's shard."""
+        return Shard(torchrun.rank(), torchrun.count()).config(self.checkpoint.config)
 
     def random_config(self) -> Row:
         """The content of config.json, for a model that has no stored weights."""

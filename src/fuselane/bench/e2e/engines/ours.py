@@ -60,7 +60,7 @@ class Fuselane(Engine):
                 "version": f"onnxruntime {version('onnxruntime', 'onnxruntime-gpu')}",
             }
         (k, v), table = runner.cache.layers[0], torch.zeros(1, 1, dtype=torch.int32, device=runner.device)
-        q = k.new_empty(1, self.llm.config.heads, k.shape[3])
+        q = k.new_empty(1, runner.model.config.heads, k.shape[3])
         return row | {"backend": explain(q, k, v, page_table=table, kv_lens=table[0]).backend}
 
     def footprint(self) -> Footprint:
@@ -68,7 +68,8 @@ class Fuselane(Engine):
         if llm.runtime == "onnx":
             return read_graph(llm.engine.runner.export.path / GRAPH).footprint  # type: ignore[attr-defined]
         # On a CPU, a page takes memory only once it is written.
-        cache = llm.cache_tokens * KVCache.bytes_per_token(llm.config, llm.dtype) if llm.device.type == "cuda" else 0
+        tokens = llm.cache_tokens if llm.device.type == "cuda" else 0
+        cache = tokens * KVCache.bytes_per_token(llm.model.config, llm.dtype)
         return Footprint(llm.weight_bytes, llm.weight_bytes - self.setup.embedding_bytes(), cache)
 
     def reference_logits(self, token_ids: list[int], last: int) -> Tensor:
