@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from fuselane.cli import bench, calibrate, chat, compile, eval, generate, info, onnx, quantize
+from fuselane.cli import bench, calibrate, chat, compile, eval, generate, info, onnx, options, quantize
 from fuselane.cli.console import report, results
 from fuselane.errors import FuselaneError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.callback()(options.check_torchrun)
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(quantize.quantize)

@@ -10,6 +10,7 @@ from fuselane.cli.bench_options import Csv, Json, PeakBandwidth, PeakTflops, Plo
 from fuselane.cli.bench_output import plot_file, row_files, show
 
 app = typer.Typer(help="Time fuselane beside its peers. Each result is checked.", no_args_is_help=True)
+app.callback()(options.check_torchrun)
 app.command()(bench_attention.attention)
 app.command()(bench_e2e.e2e)
 
