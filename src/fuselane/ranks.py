@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cache, partial
 from time import monotonic, sleep
 from typing import cast
@@ -23,6 +24,7 @@ from fuselane import torchrun
 from fuselane.errors import ArgumentError, ArgumentTypeError, RankError
 from fuselane.locks import Lock
 
+_TIMEOUT = timedelta(minutes=30)  # another machine may still be downloading the model
 _PATIENCE = 1.0  # seconds of waiting for the device, between looks at whether the other ranks live
 
 
@@ -127,18 +129,20 @@ class Ranks:
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         """A kernel of NCCL's waits for a dead rank forever, and torch's watchdog does not see those in a CUDA graph."""
-        due = monotonic() + _PATIENCE
+        start, waited = monotonic(), _PATIENCE
         while not done():
-            if monotonic() > due:
+            if monotonic() > start + waited:
                 with self._connected():
+                    if waited > _TIMEOUT.total_seconds():
+                        raise RuntimeError(f"a step has taken over {_TIMEOUT}")
                     for peer in set(range(self.count)) - {self.rank}:  # never received; it fails on a closed socket
                         dist.isend(torch.zeros(1, device="cpu"), peer, self._hosts)
-                due += _PATIENCE
+                waited += _PATIENCE
             sleep(0)
 
     def _new_group(self, backend: str) -> dist.ProcessGroup:
         with self._connected():
-            return cast(dist.ProcessGroup, dist.new_group(backend=backend))
+            return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=_TIMEOUT))
 
     def _gather(self, name: str, number: int) -> list[int]:
         own = torch.tensor([digest(name.encode()), number], device="cpu")

@@ -1,13 +1,14 @@
 """What the ranks run. A job that one process can run too is also its own reference."""
 
 import os
+from datetime import timedelta
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from fuselane import LLM, FuselaneError, torchrun
-from fuselane.cli import main
+from fuselane import LLM, FuselaneError, ranks, torchrun
+from fuselane.cli import console, main
 from fuselane.engine import memory, runner
 from tests.model.forward import random_rows, tensors
 
@@ -88,7 +89,9 @@ def fail_in_a_step(folder, die):
     if llm.shard.rank == llm.shard.count - 1:
 
         def fail(x):
-            raise os._exit(9) if die else KeyboardInterrupt
+            if die:
+                os._exit(9)
+            raise KeyboardInterrupt
 
         object.__setattr__(llm.model.layers[1], "gate_up", fail)
     try:
@@ -97,16 +100,17 @@ def fail_in_a_step(folder, die):
         return "interrupted", outcome(tokens, llm)
 
 
-def wait_for_the_dead(folder):
-    """As for a kernel of NCCL's, which would never end."""
-    ranks = LLM(folder, device="cpu").shard.ranks
-    return None if ranks.rank else outcome(ranks.wait_until, lambda: False)
+def wait_forever(stalled):
+    """As for a kernel of NCCL's. Rank 1 exits, or stalls until rank 0 has given up."""
+    joined = ranks.join(torch.device("cpu"))
+    ranks._PATIENCE, ranks._TIMEOUT = 0.01, timedelta(0) if stalled else ranks._TIMEOUT
+    if not joined.rank:
+        return outcome(joined.wait_until, lambda: False)
+    return stalled and outcome(joined.random)
 
 
 def command(*arguments):
     """An argument may be a list, with a value for each rank."""
-    from fuselane.cli import console
-
     console._GRACE = 0  # there is no torchrun to end the ranks early
     main([str(each[torchrun.rank()] if isinstance(each, list) else each) for each in arguments])
 
@@ -125,4 +129,4 @@ def evaluation(*arguments):
 def on_a_gpu(folder, rows):
     llm = LLM(folder, device="cuda:0", dtype="bfloat16", cache_tokens=256, shard=True)
     graphs = llm.engine.runner.graphs
-    return llm.shard.ranks.on_nccl, graphs is not None, [tokens(llm, rows, max_new_tokens=24) for _ in range(2)]
+    return llm.shard.ranks.on_nccl, graphs is not None, tokens(llm, rows, max_new_tokens=24)

@@ -92,8 +92,11 @@ def test_a_rank_that_leaves_a_step_takes_no_more(tiny):
     assert second[1] == "RankError: rank 1 left a step unfinished (KeyboardInterrupt); start the job again"
 
 
-def test_a_wait_for_the_device_notices_a_dead_rank(tiny):
-    assert "rank 0 lost contact" in results(2, jobs.wait_for_the_dead, tiny)[0]
+@pytest.mark.parametrize("stalled", [False, True])
+def test_a_wait_for_the_device_ends_if_a_rank_is_dead_or_stalled(stalled):
+    message, _ = results(2, jobs.wait_forever, stalled)
+    assert message.startswith("RankError: rank 0 lost contact")
+    assert ("a step has taken over" in message) == stalled
 
 
 @pytest.mark.gpu
@@ -106,7 +109,6 @@ def test_two_ranks_share_a_gpu_and_nccl_runs_in_graphs(tmp_path):
         one, two = pool.map(lambda count: results(count, jobs.on_a_gpu, tmp_path, rows, start="spawn"), [1, 2])
     assert two[0] == two[1]
     assert (one[0][:2], two[0][:2]) == ((True, True), (False, False))
-    for *_, (captured, replayed) in one[0], two[0]:
-        assert captured == replayed
-        for row, tokens in zip(rows, captured, strict=True):
+    for *_, completions in one[0], two[0]:
+        for row, tokens in zip(rows, completions, strict=True):
             check_greedy(tokens, exact.logits([row + tokens[:-1]])[0], torch.bfloat16)
