@@ -83,7 +83,7 @@ class LLM:
         self._fp8 = fp8.Request.parse(kv_cache, attention, scales, runtime)
         self.kv_cache, self.attention = kv_cache or attention, attention
         if (sharded := ranks.wanted(shard)) and runtime == "onnx":
-            raise UnsupportedError("runtime 'onnx' cannot be split among ranks; use 'torch', or one process a model")
+            raise UnsupportedError("runtime 'onnx' cannot be split among ranks; use 'torch', or shard=False")
         self._ranks = ranks.join(arguments.device(device)) if sharded else None
         self.shard = WHOLE if self._ranks is None else Shard(self._ranks.rank, self._ranks.count, self._ranks)
         start = self._start_onnx if runtime == "onnx" else self._start_torch
