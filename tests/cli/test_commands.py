@@ -60,6 +60,7 @@ def test_flags_mirror_the_python_options(command):
     options = [
         p for f in (LLM, LLM.generate) for p in inspect.signature(f).parameters.values() if p.kind == p.KEYWORD_ONLY
     ]
+    options = [option for option in options if option.name != "shard"]  # torchrun decides that
     assert [flags[option.name].default for option in options] == [option.default for option in options]
 
 

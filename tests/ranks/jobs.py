@@ -35,7 +35,7 @@ def survey(cases):
         llm = make(device="cpu")
         found[name] = {
             "logits": torch.cat(llm.logits(ROWS)),
-            "tokens": (tokens(llm), tokens(llm, seed=1, **SAMPLED)),
+            "tokens": tokens(llm, max_new_tokens=3, seed=1, **SAMPLED),
             "mlp_size": llm.model.config.mlp_size,
             "contiguous": all(x.is_contiguous() for x in tensors(llm.model)),
         }

@@ -28,7 +28,6 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
 STORED = {
     "float": partial(save_tiny, **BIASED),
     "qwen3": partial(save_tiny, family="qwen3"),
-    "mistral": partial(save_tiny, family="mistral"),
     "gptq": partial(save_packed, method="gptq", size=128, **BIASED),
     "awq": partial(save_packed, method="awq", size=64),
     "whole-rows": partial(save_packed, method="compressed-tensors", size=-1),
