@@ -100,10 +100,10 @@ class LLM:
         self._agree(checkpoint, sizes)
         own = self.shard.config(self.config)
         self.weight_bytes = checkpoint.weight_bytes(weights, self.dtype, self.shard)
-        int4 = checkpoint.format(weights) == "int4"
+        quantized = checkpoint.format(weights) is not None
         forms = [] if self._fp8 is None else self._fp8.forms(checkpoint, self.device)
         limits = memory.plan_limits(
-            own, self.weight_bytes, self.dtype, self.device, *sizes, int4=int4, forms=forms, ranks=self._ranks
+            own, self.weight_bytes, self.dtype, self.device, *sizes, quantized=quantized, forms=forms, ranks=self._ranks
         )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context, self.shard))
