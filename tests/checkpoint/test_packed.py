@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from fuselane import LLM
 from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.packed import Awq, CompressedTensors, Gptq
+from fuselane.checkpoint.part import Part
 from fuselane.errors import ArgumentError, CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Int4Weight
 from fuselane.model.linear import Linear, Unfused
@@ -24,7 +25,8 @@ def packed(folder, method, **options):
 
 
 def matrix(scheme, inputs, dtype=torch.float32, **stored):
-    weight, order = scheme.read("module", stored, inputs, dtype)
+    outputs = stored["scales"].shape[1] if "scales" in stored else len(stored["weight_scale"])
+    weight, order = scheme.read("module", stored, Part.whole(outputs, inputs), dtype, torch.device("cpu"))
     return weight.dequantize() if order is None else weight.dequantize()[:, order.argsort()]
 
 
@@ -159,7 +161,10 @@ def compressed(weights=None, **group):
     [
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "af4"}, "bnb_4bit_quant_type 'af4'"),
         ({"load_in_8bit": True}, "load_in_8bit"),
-        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
+        ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, "scale_fmt 'ue8m0'"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         (settings_of("gptq") | {"bits": 3}, "bits 3"),
         (settings_of("gptq") | {"dynamic": {".*mlp": {"bits": 8}}}, "bits 8"),
         (settings_of("gptq", 16), "group_size 16"),
