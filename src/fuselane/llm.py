@@ -28,7 +28,6 @@ from fuselane.onnx import require_extra
 from fuselane.onnx.folder import Export, is_export
 from fuselane.progress import progress
 from fuselane.quantize import llama as fp8
-from fuselane.quantize.calibration import fingerprint
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -121,8 +120,7 @@ class LLM:
         for name in "weights", "dtype", "kv_cache", "attention":
             self._ranks.agree(name, getattr(self, name))
         self._ranks.agree("max_context or cache_tokens", sizes)
-        sample = checkpoint.folder and fingerprint(checkpoint.contents().first_rows())
-        self._ranks.agree("model", (checkpoint.config, sample))
+        self._ranks.agree("model", (checkpoint.config, fp8.identity(checkpoint)))
 
     def _start_onnx(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         require_extra()

@@ -66,7 +66,7 @@ class Request:
 
     def forms(self, checkpoint: Checkpoint, device: torch.device) -> list[Fp8 | None]:
         """One a layer. No weight is loaded yet."""
-        settings, identify, dtype = self.scales.settings, partial(_fingerprint, checkpoint), fp8.encoding(None, device)
+        settings, identify, dtype = self.scales.settings, partial(identity, checkpoint), fp8.encoding(None, device)
         forms = self.scales.forms(_names(checkpoint), identify, dtype, self.products, device)
         for cache in "k_cache", "v_cache":
             for name in compress(_names(checkpoint, cache), forms):
@@ -115,7 +115,7 @@ def calibrate(
                 f"the text has only {windows.numel():,} of the {tokens:,} tokens to calibrate on", stacklevel=2
             )
         llama, limits = _load(checkpoint, windows, dtype, device)
-        with measuring(names, partial(swap, llama), _fingerprint(checkpoint), settings) as calibration:
+        with measuring(names, partial(swap, llama), identity(checkpoint), settings) as calibration:
             # Each window is a context, so the head runs for just one of its tokens.
             Engine(TorchRunner(llama, limits), limits).score([(tuple(ids), (0,)) for ids in windows.tolist()])
         calibration.save(file)
@@ -146,7 +146,8 @@ def _names(checkpoint: Checkpoint, module: str = "fused_scaled_dot_product_atten
     return [f"model.layers.{i}.self_attn.{module}" for i in range(checkpoint.config.layers)]
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
+def identity(checkpoint: Checkpoint) -> str:
+    """The same for the same weights, wherever they lie."""
     return "random" if checkpoint.folder is None else fingerprint(checkpoint.contents().first_rows())
 
 

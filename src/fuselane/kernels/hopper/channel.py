@@ -51,29 +51,6 @@ def open_one_way(STAGES: gl.constexpr, WRITERS: gl.constexpr) -> Channel:
     return Channel(full, full)
 
 
-class Baton(NamedTuple):
-    """Goes round the consumers once a turn, from the first. Each holder has a barrier to wait on."""
-
-    own: gl.shared_memory_descriptor
-    next: gl.shared_memory_descriptor
-    leads: gl.tensor  # 1 for the first, whose first wait is over at once
-
-
-@gluon.jit
-def baton_of(holders: Channel, HOLDER: gl.constexpr) -> Baton:
-    return Baton(holders.full.index(HOLDER), holders.full.index((HOLDER + 1) % holders.full.shape[0]), int(HOLDER == 0))
-
-
-@gluon.jit
-def take(baton: Baton, turn: gl.tensor) -> None:
-    mbarrier.wait(baton.own, turn & 1 ^ baton.leads)
-
-
-@gluon.jit
-def hand_on(baton: Baton) -> None:
-    mbarrier.arrive(baton.next)
-
-
 @gluon.jit
 def _place(channel: Channel, turn: gl.tensor) -> tuple:
     turn = gl.to_tensor(turn).to(gl.uint32)  # signed division costs several more instructions

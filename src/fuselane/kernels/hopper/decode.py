@@ -268,22 +268,13 @@ def _decode(
     extent, sources = Extent(sequences, q_rows, k_rows, packs, cached_keys), (Rows(k, k_step), Rows(v, v_step))
     paging = page_table, table_stride, pages
     bounds = left, right
-    if new[0] is None:
-        gl.warp_specialize(
-            [
-                (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
-                (_produce, (q, streams, sources, paging, extent, kv_lens, bounds, SHAPE, 0)),
-                (_anticipate, ((k_cache, v_cache), paging, extent, kv_lens, bounds, SHAPE)),
-            ],
-            [1, 1],
-            [56, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
-                (_produce, (q, streams, sources, paging, extent, kv_lens, bounds, SHAPE, 1)),
-            ],
-            [1],
-            [32],
-        )
+    NEW: gl.constexpr = int(new[0] is not None)  # the producer then starts early itself, and needs no help
+    gl.warp_specialize(
+        [
+            (_consume, (streams, q, new, results, scratch, options, extent, kv_lens, bounds, SHAPE)),
+            (_produce, (q, streams, sources, paging, extent, kv_lens, bounds, SHAPE, NEW)),
+            (_anticipate, ((k_cache, v_cache), paging, extent, kv_lens, bounds, SHAPE)),
+        ][: 3 - NEW],
+        [1] if NEW else [1, 1],
+        [32] if NEW else [56, 56],
+    )

@@ -16,18 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fuselane.kernels.counters import counters
 from fuselane.kernels.hopper.blocks import open_stream, send_blocks
-from fuselane.kernels.hopper.channel import (
-    Channel,
-    Stream,
-    baton_of,
-    open_channel,
-    open_one_way,
-    receive,
-    release,
-    reserve,
-    send,
-    send_nothing,
-)
+from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, send_nothing
 from fuselane.kernels.hopper.columns import allocate, holding, nbytes, pick
 from fuselane.kernels.hopper.dialect import REGISTERS, divide_work
 from fuselane.kernels.hopper.recode import WARPS, recode
@@ -50,7 +39,8 @@ _SETTINGS = {
     256: (2, 64, False, 1, 2, 2),
 }
 _LONG_BLOCKS = 3, 128, False, 2, 2, 2
-_FP8_BLOCKS = 3, 128, False, 2, 2, 2
+_FP8_BLOCKS = 3, 128, False, 2, 2, 4
+_WIDENED_BLOCKS = 3, 64, _HOLDS, 2, 2, 2
 _BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
 _RAW_STAGES = gl.constexpr(2)
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of the producer
@@ -61,14 +51,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, table, group = problem.q, problem.k, problem.v, problem.page_table, problem.group
     pack = min(group & -group, 16)  # boxes are powers of two
     settings = _settings(problem)
-    shape = Shape(
-        q.shape[3] + -q.shape[3] % 16,
-        v.shape[3] + -v.shape[3] % 16,
-        pack,
-        problem.page,
-        *settings,
-        problem.q_scale is not None,
-    )
+    shape = Shape(q.shape[3] + -q.shape[3] % 16, v.shape[3] + -v.shape[3] % 16, pack, problem.page, *settings)
     box_keys, processors = min(problem.page or shape.keys, shape.keys), gpu_of(q.device).processors
     groups = min(range(1, shape.consumers + 1), key=lambda groups: _duration(problem, pack, groups, processors))
     tiles, plan, extent = cut(problem, 64 * groups, pack)
@@ -93,7 +76,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
 def _settings(problem: Attention) -> tuple[int, int, bool, int, int, int]:
     """Long blocks save instructions, but waste more on a diagonal, and leave no registers for options or pages."""
     if problem.k_scale is not None:
-        return _FP8_BLOCKS if problem.q_scale is not None else (3, 64, _HOLDS, 2, 2, 2)
+        return _FP8_BLOCKS if problem.q_scale is not None else _WIDENED_BLOCKS
     extras = problem.left, problem.right, problem.page, problem.softcap, problem.alibi_slopes, problem.seed
     if 64 < problem.widest <= 128 and all(extra is None for extra in extras):
         return _LONG_BLOCKS
@@ -126,7 +109,6 @@ class Shared(NamedTuple):
     k: Stream
     v: Stream
     copied: gl.tuple  # the streams that the producer fills: k and v, or those that are recoded into them
-    holders: Channel  # of the baton
 
 
 @gluon.jit
@@ -226,7 +208,7 @@ def _consume(
     SHAPE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    turn, key_turn, streams = 0, 0, (shared.k, shared.v, baton_of(shared.holders, GROUP))
+    turn, key_turn, streams = 0, 0, (shared.k, shared.v)
     stage, job = _receive_job(shared, turn)
     while tl.condition(job.groups > 0, disable_licm=True):  # or hoisted addresses would spill
         taken = key_turn
@@ -241,7 +223,7 @@ def _consume(
                 row = tile.block * 64 + gl.arange(0, 64, level.type.layout)
                 place = locate(extent, tile, gl.where(out.batch_rows > 0, tile.sequence, 0), row, SHAPE.pack)
                 gl.store(lse + place[1], level, place[2])
-        skip(streams, taken, key_turn + job.blocks, SHAPE)
+        skip(streams, taken, key_turn + job.blocks)
         tma.store_wait(0)
         release(shared.q.channel, turn)
         turn, key_turn = turn + 1, key_turn + job.blocks
@@ -297,7 +279,7 @@ def _forward(
         keys if k.dtype == q.dtype else open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.dim, 1),
         open_stream(k.dtype, _RAW_STAGES, SHAPE.keys, SHAPE.value_dim, 1) if RECODES else values,
     )
-    shared = Shared(queries, notes, keys, values, copied, open_one_way(N, 1) if SHAPE.relay else keys.channel)
+    shared = Shared(queries, notes, keys, values, copied)
     admit_next_kernel()
     await_inputs()
     extent, bounds = Extent(sequences, q_rows, k_rows, packs, cached_keys), (left, right)

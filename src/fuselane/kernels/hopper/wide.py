@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from fuselane.kernels.hopper.channel import Stream, hand_on, receive, release, take
+from fuselane.kernels.hopper.channel import Stream, receive, release
 from fuselane.kernels.hopper.columns import cut_out, holding, pick
 from fuselane.kernels.hopper.dialect import any_in_warp, relabel
 from fuselane.kernels.hopper.recode import in_product_order
@@ -46,7 +46,6 @@ class Shape:
     query_stages: int
     key_stages: int
     value_stages: int
-    relay: bool  # whether the warpgroups take their softmax one after another
 
 
 class Sight(NamedTuple):
@@ -141,7 +140,7 @@ def _step(
     q: gl.tuple,
 ) -> tuple:
     """Fold a block into the state. `place` is its turn and number. With `q`, also get the next one's products."""
-    k, v, baton = streams
+    k, v = streams
     turn, block = place
     KEYS: gl.constexpr = products.shape[1]
     dtype: gl.constexpr = v.tiles[0].dtype
@@ -162,14 +161,10 @@ def _step(
         totals = _scaled(totals, decay)
     else:
         earlier, peak, totals = _raise_peaks(state, scores, scale)
-    if SHAPE.relay:
-        take(baton, turn)
     weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
     totals += relabel(gl.sum(_by_thread(weights), 2), totals.type.layout)
 
     kept, tile = drop(weights, options, pairs), pick(v.tiles, receive(v.channel, turn))
-    if SHAPE.relay:
-        hand_on(baton)
     if FP8:
         kept, tile = in_product_order(kept), (tile[0].permute((1, 0)),)
     values = cut_out(tile, KEYS, SHAPE.value_dim, VALUE_STEP)
@@ -192,12 +187,9 @@ def _step(
 
 
 @gluon.jit
-def skip(streams: gl.tuple, start: gl.tensor, stop: gl.tensor, SHAPE: gl.constexpr) -> None:
+def skip(streams: gl.tuple, start: gl.tensor, stop: gl.tensor) -> None:
     """Pass the blocks of these turns by. A reader that did not wait for them could get a whole lap ahead."""
     for turn in range(start, stop):
-        if SHAPE.relay:
-            take(streams[2], turn)
-            hand_on(streams[2])
         for side in gl.static_range(2):
             receive(streams[side].channel, turn)
             release(streams[side].channel, turn)
@@ -221,7 +213,7 @@ def attend(
     if SHAPE.holds_queries:
         queries = cut_out(holding(pick(q[0], q[1]), dtype), 64, SHAPE.dim, depth(dtype))
         q = [part.load(_operand(SHAPE.keys, dtype)) for part in queries]
-    skip(streams, sent[0], turn, SHAPE)
+    skip(streams, sent[0], turn)
 
     totals = gl.sum(_by_thread(gl.zeros([64, 8], gl.float32, mma_layout(8))), 2)
     by_row: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
