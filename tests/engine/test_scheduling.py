@@ -14,7 +14,7 @@ from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.engine.pages import PagePool
 from fuselane.engine.scheduler import Scheduler
 from fuselane.engine.sequence import Sequence
-from tests.engine.toy import VOCAB, ToyRunner, alone, interrupt_at
+from tests.engine.toy import VOCAB, ToyRunner, alone, assert_idle, interrupt_at
 
 either_way = pytest.mark.parametrize("ahead", [False, True], ids=["in step", "a step ahead"])
 
@@ -35,13 +35,6 @@ def random_requests(count, longest, seed=0):
     rng = random.Random(seed)
     prompts = [rng.choices(range(VOCAB), k=rng.randrange(1, longest)) for _ in range(count)]
     return [(prompt, rng.randint(len(prompt) + 1, longest)) for prompt in prompts]
-
-
-def assert_idle(engine):
-    scheduler = engine._take_scheduler()
-    assert scheduler.schedule() is None
-    assert scheduler.pages.free == engine.limits.pages_for(engine.limits.cache_tokens)
-    assert not engine._calls
 
 
 def recomputed(engine):
@@ -125,6 +118,14 @@ def test_an_interrupt_anywhere_frees_every_page_and_spares_other_calls(ahead):
         assert run(engine, requests) == [alone(*request) for request in requests]
         assert_idle(engine)
     assert interrupted > 300
+
+
+@either_way
+def test_a_long_prompt_ends_though_the_cache_is_taken_at_every_turn(ahead):
+    engine, sequence = engine_with(ahead, step_tokens=16), Sequence([2] * 40, 44)
+    for _ in itertools.islice(engine.generate([sequence]), 4):
+        engine.score([])  # as another thread may
+    assert sequence.tokens == alone([2] * 40, 44)
 
 
 def test_a_dropped_call_stops_running():

@@ -55,6 +55,13 @@ class ToyRunner:
         pass
 
 
+def assert_idle(engine):
+    scheduler = engine._take_scheduler()
+    assert scheduler.schedule() is None
+    assert scheduler.pages.free == engine.limits.pages_for(engine.limits.cache_tokens)
+    assert not engine._calls
+
+
 @contextmanager
 def interrupt_at(point):
     """Press Ctrl-C at one of the places in fuselane where Python looks for signals: as calls begin and return."""

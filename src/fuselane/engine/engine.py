@@ -29,7 +29,7 @@ class Engine:
         self._in_flight: tuple[Step, Callable[[], list[int]]] | None = None
 
     def generate(self, sequences: list[Sequence]) -> Generator[list[Sequence], None, None]:
-        """Run sequences until they are done, yielding after each step those that gained tokens.
+        """Run sequences until they are done, yielding those that gained tokens as they do.
 
         The lock is free while this is suspended, and closing it takes no lock, so it can be dropped at any time.
         """
@@ -65,8 +65,9 @@ class Engine:
         self._scheduler = scheduler
 
     def _advance(self, news: list[Sequence]) -> list[Sequence]:
-        if not news:
-            self._step()
+        # The lock is kept until someone gains a token. Scoring takes the cache, and could starve a long prompt.
+        while not news and self._step():
+            pass
         latest = news.copy()
         news.clear()
         return latest
@@ -85,16 +86,18 @@ class Engine:
         scores = score(self.runner, self.limits, pairs)
         return [scores[pair] for pair in pairs]
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """Returns whether work is under way that has given no token yet."""
         scheduler = self._take_scheduler()
         step = scheduler.schedule()
         launched = None if step is None else (step, self.runner.launch(step))
         if self.runner.asynchronous:  # the device works on this step while the host deals with the last
             launched, self._in_flight = self._in_flight, launched
         if launched is not None:
-            step, tokens = launched
-            step.record(tokens())
+            ended, tokens = launched
+            ended.record(tokens())
         self._scheduler = scheduler
+        return step is not None and (launched is None or not ended.answered)
 
     def _take_scheduler(self) -> Scheduler:
         """The caller puts it back once it has finished with it."""
