@@ -62,7 +62,7 @@ def quantize_checkpoint(
         tokens = arguments.whole("tokens", tokens)
         if text is None:
             raise ArgumentError(f"tokens is {tokens}, but there is no text to take them from; give text too")
-    with staged(output) as temporary, memory.explained(device), torch.inference_mode():
+    with staged(output, folder=True) as temporary, memory.explained(device), torch.inference_mode():
         checkpoint = Checkpoint.open(model)
         if checkpoint.scheme is not None:
             raise ArgumentError(f"model {os.fspath(model)!r} is already quantized; give its float original")
