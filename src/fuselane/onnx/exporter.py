@@ -56,7 +56,7 @@ def export(
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
     context = checkpoint.config.max_context if max_context is None else arguments.whole("max_context", max_context)
     held = check_format(checkpoint.format(weights))
-    with staged(output) as path:
+    with staged(output, folder=True) as path:
         llama = checkpoint.load(weights, chosen, _CPU, context)
         activations = activation_type(held, chosen)
         path.mkdir()
