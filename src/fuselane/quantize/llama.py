@@ -27,7 +27,7 @@ from fuselane.quantize.attention import Scales, measuring
 from fuselane.quantize.calibration import fingerprint
 from fuselane.quantize.settings import File, Settings, ambient
 from fuselane.quantize.text import read_windows
-from fuselane.staging import staged
+from fuselane.staging import destination
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,8 @@ def calibrate(
         return _try_scales(Checkpoint.open(model), Request(Scales.of(settings), True), text, tokens, dtype, device)
     if (output := settings.stats if output is None else output) is None:
         raise ArgumentError("there is no output (--output); name a new file for the maxima")
-    with staged(output) as file, memory.explained(device):
+    destination(output)  # a bad one should not wait for the work
+    with memory.explained(device):
         checkpoint = Checkpoint.open(model)
         layers = len(settings.select(names := _names(checkpoint)))
         windows, _ = read_windows(text, checkpoint, tokens)
@@ -123,7 +124,7 @@ def calibrate(
         with measuring(names, partial(swap, llama), _fingerprint(checkpoint), settings) as calibration:
             # Each window is a context, so the head runs for just one of its tokens.
             Engine(TorchRunner(llama, limits), limits).score([(tuple(ids), (0,)) for ids in windows.tolist()])
-        calibration.save(file)
+        calibration.save(output)
     return CalibrationReport(layers, windows.numel(), Path(output))
 
 
