@@ -71,7 +71,7 @@ def test_a_plot_without_matplotlib_says_what_to_install(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, out, err = bench("attention", *SMALL, "--plot", "rows.png")
     assert (status, out) == (1, "")
-    assert "pip install 'fuselane[bench]'" in err
+    assert "pip install matplotlib" in err
 
 
 def test_attention_reads_and_writes_rocms_csv(bench):
@@ -95,7 +95,8 @@ def test_a_failure_of_ours_sets_the_exit_status_once_the_rest_have_run(bench):
     assert ["seconds" in row for row in saved()] == [False, True, True]
 
 
-def test_an_interrupt_loses_no_row(bench, monkeypatch):
+def test_an_interrupt_loses_no_row_and_no_earlier_result(bench, monkeypatch):
+    Path("rows.json").write_text("[]")
     times = [1.0]
 
     def eager(call, device):
@@ -104,10 +105,15 @@ def test_an_interrupt_loses_no_row(bench, monkeypatch):
         return times.pop()
 
     monkeypatch.setattr(timing, "eager", eager)
-    status, out, _ = bench("attention", *SMALL, "--json", "rows.json")
+    status, out, err = bench("attention", *SMALL, "--json", "rows.json")
     assert status == 130
     assert "1,000,000" in out
-    assert len(saved()) == 1
+    assert "the rows so far are in rows.partial.json" in err
+    assert (len(saved("rows.partial.json")), saved()) == (1, [])
+
+    times += [1.0, 1.0]
+    assert bench("attention", *SMALL, "--json", "rows.json")[0] == 0
+    assert (len(saved()), list(Path().iterdir())) == (2, [Path("rows.json")])
 
 
 def test_linear(bench):
@@ -125,7 +131,7 @@ def test_linear(bench):
         (["attention", "--lengths", "3,4", "--layout", "dense"], "needs equal lengths"),
         (["attention", *SMALL, "--page-size", "8"], "page_size applies to decode"),
         (["attention", *SMALL, "--window", "0"], "window is 0"),
-        (["attention", *SMALL, "--json", "nowhere/rows.json"], "cannot write 'nowhere/rows.json'"),
+        (["attention", *SMALL, "--json", "."], "already exists"),
         (["attention", *SMALL, "--json", "rows", "--csv", "./rows"], "'rows' is given twice"),
         (["attention", "--suite", "all"], "suite is 'all'; use one of built-in, flash, seeded"),
         (["attention", "--measure", "backward"], "decode has no backward pass"),

@@ -10,6 +10,7 @@ import typer
 
 from fuselane.cli.console import report
 from fuselane.errors import ArgumentError
+from fuselane.staging import destination, staged
 
 if TYPE_CHECKING:
     from fuselane.bench.chart import Chart
@@ -22,9 +23,15 @@ class File(NamedTuple):
     render: Callable[[Rows], str | bytes]
     slow: bool = False  # too slow to render after each row
 
-    def write(self, rows: Rows) -> None:
+    @property
+    def draft(self) -> Path:
+        """Holds the rows so far. `path` is touched only by a run that ends."""
+        return Path(os.path.expanduser(self.path.parent), f"{self.path.stem}.partial{self.path.suffix}")
+
+    def write(self, rows: Rows, path: Path) -> None:
         content = self.render(rows)
-        self.path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        with staged(path, overwrite=True) as file:
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def row_files(json: Path | None, csv: Path | None) -> list[File]:
@@ -42,13 +49,13 @@ def plot_file(path: Path | None, chart: "Chart") -> list[File]:
 def show(
     results: Iterable[dict[str, Any]], figures: Mapping[str, str], files: Sequence[File], source: Path | None = None
 ) -> None:
-    """Each row is reported and saved as it comes, so none is lost if the run dies.
+    """Each row is reported and saved to a draft as it comes, so none is lost if the run dies.
 
     It exits with 1 if one of ours failed, or if all did. No file may replace `source`, which the command has read.
     """
     from fuselane.bench.rows import is_ours
 
-    _check_writable([file.path for file in files], source)
+    _check_writable([path for file in files for path in (file.path, file.draft)], source)
     rows: list[dict[str, Any]] = []
     try:
         for row in results:
@@ -57,13 +64,16 @@ def show(
             report(row["status"] if "error" in row else "timed", f"{row['case']}, {row['engine']}: {outcome}")
             for file in files:
                 if not file.slow:
-                    file.write(rows)
+                    file.write(rows, file.draft)
+        for file in files if rows else []:
+            file.write(rows, file.path)
+            file.draft.unlink(missing_ok=True)
     finally:
         if rows:
             _print(rows, figures)
             for file in files:
-                if file.slow:
-                    file.write(rows)
+                if file.draft.exists():
+                    report("unfinished", f"the rows so far are in {file.draft}")
     if any("error" in row and is_ours(row) for row in rows) or all("error" in row for row in rows):
         raise typer.Exit(1)
 
@@ -75,16 +85,12 @@ def _duration(seconds: float) -> str:
 
 
 def _check_writable(paths: Sequence[Path], source: Path | None) -> None:
-    """This fails before the work, and keeps what is in each file until a row replaces it."""
-    taken = [] if source is None else [os.path.expanduser(source)]
+    taken = [] if source is None else [source.expanduser().resolve()]
     for path in paths:
-        try:
-            path.open("a").close()
-        except OSError as error:
-            raise ArgumentError(f"cannot write {str(path)!r}: {error.strerror}") from None
-        if any(map(path.samefile, taken)):
+        target = destination(path, overwrite=True)
+        if target in taken or (target.exists() and any(map(target.samefile, filter(Path.exists, taken)))):
             raise ArgumentError(f"{str(path)!r} is given twice, and one use would overwrite the other; rename one")
-        taken.append(str(path))
+        taken.append(target)
 
 
 def _print(rows: Rows, figures: Mapping[str, str]) -> None:
