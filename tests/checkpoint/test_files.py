@@ -1,10 +1,11 @@
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import pytest
 import torch
 
-from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint import Checkpoint, stored
 from fuselane.checkpoint.layout import EMBEDDING, HEAD
 from fuselane.errors import (
     ArgumentError,
@@ -197,3 +198,11 @@ def test_a_wrong_path_is_never_sent_to_the_hub(saved, hub):
         with pytest.raises(NotFoundError, match="folder"):
             Checkpoint.open(path)
     assert hub == []
+
+
+@pytest.mark.parametrize(("most_mapped", "opened"), [(1 << 28, 2), (200_000, 3)])
+def test_a_file_is_opened_by_the_bytes_read_and_not_for_each_tensor(saved, monkeypatch, most_mapped, opened):
+    monkeypatch.setattr(stored, "_MOST_MAPPED", most_mapped)
+    monkeypatch.setattr(stored, "safe_open", spy := mock.Mock(side_effect=stored.safe_open))
+    assert_intact(saved, load(saved.path))
+    assert spy.call_count == opened

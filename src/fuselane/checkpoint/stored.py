@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.problems import Norm
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused, fuse
+
+_MOST_MAPPED = 256 << 20  # bytes
 
 
 class Entry(NamedTuple):
@@ -31,6 +34,7 @@ class Contents:
     def __init__(self, files: list[Path], config: ModelConfig, scheme: Scheme | None):
         self.config, self.scheme, self.entries = config, scheme, _read_headers(files)
         self.packed: dict[str, Layout] = {}  # of each quantized module
+        self._open, self._mapped = cache(safe_open), 0  # opening a file parses the entries of all its tensors
         specs = {name: Spec(shape) for name, shape in tensor_shapes(config).items()}
         if config.tied_embeddings and HEAD in self.entries:
             specs[HEAD] = specs[EMBEDDING]
@@ -52,9 +56,13 @@ class Contents:
         return size
 
     def __getitem__(self, name: str) -> Tensor:
-        """The file is mapped anew for each tensor, so that the pages already read leave the process."""
-        with safe_open(self.entries[name].file, "pt") as stored:
-            return stored.get_tensor(self.entries[name].name)
+        """Files are mapped anew now and then, so that the pages already read leave the process."""
+        tensor = self._open(self.entries[name].file, "pt").get_tensor(self.entries[name].name)
+        self._mapped += tensor.nbytes
+        if self._mapped > _MOST_MAPPED:
+            self._open.cache_clear()
+            self._mapped = 0
+        return tensor
 
     def first_rows(self) -> Iterator[tuple[str, Tensor]]:
         """A sample of every tensor but the head, which a tied model may or may not store."""
