@@ -83,6 +83,8 @@ class Checkpoint:
             raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         if type(max_context) is not int or not 1 <= max_context <= self.config.max_context:
             raise ArgumentError(f"max_context must be from 1 to {self.config.max_context}, not {max_context!r}")
+        if (table := 10 * max_context * self.config.head_dim) > free_memory(device):  # while it is computed
+            raise OutOfMemoryError(f"RoPE for {max_context:,} tokens needs {table / 1e9:,.2f} GB; lower max_context")
         config = replace(self.config, max_context=max_context)
 
         needed, free = self.weight_bytes(weights, dtype), free_memory(device)
