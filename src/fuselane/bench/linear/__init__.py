@@ -69,6 +69,7 @@ def _measure(
     peak: Peak | None,
 ) -> Row:
     memory.require(tokens * sum(shape.inputs + shape.outputs for shape in shapes) * dtype.itemsize, device)
+    memory.require(sum(shape.inputs * shape.outputs for shape in shapes) * 4, device)  # the reference is fp32
     source = RandomInt4Weights(config, dtype, device)
     weights = [cast(Int4Weight, source.weight(shape)) for shape in shapes]
     xs = [torch.randn(tokens, shape.inputs, dtype=dtype, device=device, generator=source.generator) for shape in shapes]
