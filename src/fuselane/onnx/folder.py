@@ -10,6 +10,7 @@ import torch
 
 from fuselane.checkpoint import Tokenizer
 from fuselane.checkpoint.folder import Folder, as_path, read_json
+from fuselane.engine import arguments
 from fuselane.errors import CheckpointError, NotFoundError, UnsupportedError
 from fuselane.model.config import ModelConfig
 
@@ -42,6 +43,8 @@ class Export:
         try:
             sizes: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["config"].items()}
             config = ModelConfig(**sizes)
+            for name in "vocab_size", "hidden_size", "mlp_size", "heads", "kv_heads", "head_dim", "layers":
+                arguments.whole(name, getattr(config, name))
             ends, dtype = frozenset(fields["end_tokens"]), DTYPES[fields["dtype"]]
             export = cls(path, config, ends, dtype, fields["weights"], int(fields["weight_bytes"]), fields["error"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
