@@ -98,6 +98,7 @@ def test_windows_follow_their_switch_and_their_layers():
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Mine"}}, "auto_map"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
+        ({"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "novel"}}, "novel"),

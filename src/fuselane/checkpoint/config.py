@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fuselane.checkpoint.folder import INDEX, WEIGHTS
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.model.config import ModelConfig
 
@@ -39,6 +40,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "per_layer_config": ({},),
+    "transformers_weights": (WEIGHTS, INDEX),  # any other would send transformers, as a peer, to an unchecked file
     **dict.fromkeys(["quantization", "compression_config"], ()),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_chunk_size"], ()),
     **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "no_rope_layers", "llama_4_scaling"], ()),

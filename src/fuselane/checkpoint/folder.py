@@ -79,10 +79,10 @@ def as_path(model: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: Path) -> str:
+    if not os.path.isfile(path):  # a link to a device would be read for ever
+        raise NotFoundError(f"{path} is missing, or is not a file")
     try:
         return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise NotFoundError(f"{path} is missing") from None
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"{path} cannot be read as UTF-8 text: {error}") from error
 
