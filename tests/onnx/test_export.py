@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,6 @@ pytest.importorskip("onnxruntime")
 import onnx_ir as ir
 import onnxruntime as ort
 
-import fuselane
 from fuselane import LLM
 from fuselane.bench import reference
 from fuselane.checkpoint import Checkpoint
@@ -197,6 +197,7 @@ def test_staged_files_move_together_or_not_at_all(tmp_path):
         ("model.onnx", lambda data: b"<html>", CheckpointError, "cannot load"),
         ("fuselane.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), UnsupportedError, "format 2"),
         ("fuselane.json", lambda data: data.replace(b"kv_heads", b"k"), CheckpointError, "damaged"),
+        ("fuselane.json", lambda data: data.replace(b'kv_heads": 2', b'kv_heads": 0'), CheckpointError, "kv_heads is"),
     ],
 )
 def test_a_damaged_export_says_what_is_wrong(exported, file, change, error, message):
@@ -229,8 +230,8 @@ def test_a_missing_or_old_runtime_says_what_to_install(exported, monkeypatch):
     monkeypatch.setattr(ort, "__version__", "1.23.2")
     with pytest.raises(UnsupportedError, match=r"install 1\.24 or later"):
         on_cpu(exported)
-    monkeypatch.setattr(fuselane.onnx, "find_spec", lambda name: None)
-    with pytest.raises(UnsupportedError, match=r"pip install 'fuselane\[onnx\]'"):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(UnsupportedError, match=r"pip install onnxscript$"):
         on_cpu(exported)
 
 

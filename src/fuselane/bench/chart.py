@@ -4,14 +4,14 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fuselane.bench.report import figure
 from fuselane.bench.rows import Row, by_case, is_ours
-from fuselane.errors import ArgumentError, UnsupportedError
+from fuselane.errors import ArgumentError
+from fuselane.extras import require
 
 
 class Panel(NamedTuple):
@@ -38,8 +38,7 @@ def renderer(chart: Chart, path: Path) -> Callable[[Sequence[Row]], bytes]:
     """For the format that the path names. It is refused now, before the work, if it cannot be drawn."""
     if (suffix := path.suffix[1:].lower()) not in _FORMATS:
         raise ArgumentError(f"plot is {str(path)!r}; use a name that ends in .{', .'.join(_FORMATS)}")
-    if find_spec("matplotlib") is None:
-        raise UnsupportedError("a plot needs matplotlib; run: pip install 'fuselane[bench]'")
+    require("bench", "a plot", "matplotlib")
     return partial(_render, chart, suffix)
 
 

@@ -6,12 +6,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
-from importlib.util import find_spec
 from typing import Any
 
 from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError, NotFoundError, UnsupportedError
+from fuselane.extras import require
 from fuselane.staging import staged
 
 TASKS = ("hellaswag", "lambada_openai", "piqa", "winogrande")
@@ -42,8 +42,7 @@ def evaluate(
         output_file: A new file, for the results as JSON.
         options: Those of `LLM`.
     """
-    if find_spec("lm_eval") is None:
-        raise UnsupportedError("evaluation needs lm-eval; install it with: pip install 'fuselane[eval]'")
+    require("eval", "evaluation", "lm_eval", "accelerate")
     args = {
         "model": model,
         "tasks": _names(tasks),

@@ -1,10 +1,9 @@
 """ONNX graphs with fused attention, and running them on ONNX Runtime."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from fuselane.errors import UnsupportedError
+from fuselane.extras import require
 
 if TYPE_CHECKING:
     from fuselane.onnx.exporter import export
@@ -17,8 +16,7 @@ _HOMES = {"export": "fuselane.onnx.exporter", "fuse": "fuselane.onnx.fusion"}
 
 def require_extra() -> None:
     """Call this before importing a module of this package."""
-    if missing := [name for name in ("onnx_ir", "onnxruntime", "onnxscript") if find_spec(name) is None]:
-        raise UnsupportedError(f"ONNX support needs {', '.join(missing)}; run: pip install 'fuselane[onnx]'")
+    require("onnx", "ONNX support", "onnx_ir", "onnxruntime", "onnxscript")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fuselane.bench.e2e.engines.base import Engine, Footprint, Setup, Tick
 from fuselane.bench.rows import Row, name_of, version
 from fuselane.errors import UnsupportedError
+from fuselane.extras import require
 
 
 class Transformers(Engine):
@@ -113,8 +113,7 @@ def _is_packed(parameter: Tensor) -> bool:
 def _bitsandbytes(setup: Setup) -> Any:
     if setup.checkpoint.scheme is not None:
         raise UnsupportedError("this model is already quantized; use transformers:stored")
-    if missing := [name for name in ("accelerate", "bitsandbytes") if find_spec(name) is None]:
-        raise UnsupportedError(f"{setup.weights} needs {' and '.join(missing)}; run: pip install 'fuselane[bench]'")
+    require("bench", f"transformers in {setup.weights}", "accelerate", "bitsandbytes")
     if setup.weights == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(
