@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -92,6 +93,7 @@ def test_memory_stays_flat_over_calls_of_every_kind(llm):
         for seed in seeds:
             every_verb(llm, seed)
         gc.collect()
+        sys._clear_internal_caches()  # which keep thousands of the attribute names that torch looks up
         return sum(type(each) is torch.Tensor for each in gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
