@@ -106,6 +106,7 @@ class LLM:
         )
         with memory.explained(self.device):
             self.model = pack_weights(checkpoint.load(weights, self.dtype, self.device, limits.max_context, self.shard))
+            torch.cuda.empty_cache()  # what rounding needed would stay reserved
             if forms:
                 fp8.swap(self.model, forms)
             size = Screen.bytes_for(self.model.head)

@@ -188,6 +188,12 @@ def test_hub_weights_come_at_load_and_from_the_same_commit(saved, hub):
     assert hub[1:] == [(shard.name, saved.path.name) for shard in shards]
 
 
+def test_an_endless_timeout_is_one_that_a_socket_can_wait_for(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    Checkpoint.open("maker/tiny")
+    assert 3600 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
+
+
 def test_an_unknown_name_is_not_found(hub):
     with pytest.raises(NotFoundError, match=r"'maker/other' is not a folder.*Repository Not Found"):
         Checkpoint.open("maker/other")

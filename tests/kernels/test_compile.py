@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ if INTERPRETED:
 pytest.importorskip("triton")
 
 
-from fuselane.kernels.problems import Attention, Backward, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Attention, Backward, Fp8Weight, Int4Weight, Norm, Product, Rotation
 from fuselane.kernels.resources import disassemble, resources
 from fuselane.kernels.toolchain import H100, TRITON, compiling_for
 from fuselane.ops import backends
@@ -100,6 +101,21 @@ def test_hopper_heads_in_parts(dim, value_dim):
     compile_all(backends.load("hopper", "attention").forward, problem._replace(v=problem.v[..., :value_dim]))
 
 
+@pytest.mark.parametrize(("layout", "fp8_queries"), [("dense", True), ("paged", False), ("decode", False)])
+def test_hopper_fp8_attention(layout, fp8_queries):
+    """A few scalars may spill. FP8 products are QGMMA, and values must not be transposed byte by byte."""
+    problem, scale = attention(layout, 128, torch.float8_e4m3fn), floats(1, dtype=torch.float32)
+    queries = {"q_scale": scale, "out_dtype": torch.bfloat16} if fp8_queries else {"q": floats(*problem.q.shape)}
+    problem, kernels = problem._replace(k_scale=scale, v_scale=scale, **queries), backends.load("hopper", "attention")
+    assert not kernels.refusals(problem)
+    compile_all(kernels.forward, problem, spilled_bytes=64)
+    with compiling_for(H100) as launched:
+        kernels.forward(problem)
+    sass = disassemble(launched[-1], "-sass")
+    assert ("QGMMA" in sass) == fp8_queries
+    assert "STS.U8" not in sass
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hopper_backward(dim):
     """Its blocks take 208 of a thread's 240 registers. Some scalars may spill, but a block would be 128 bytes."""
@@ -126,6 +142,20 @@ def product(tokens, inputs, outputs, group, dtype):
 )
 def test_int4_products(backend, tokens, shape):
     assert compile_all(backends.load(backend, "layers").linear, product(tokens, *shape)).matrix_instructions
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("name", ["nf4", "fp8", "grouped fp8"])
+def test_hopper_products_of_other_formats(name, tokens):
+    scales, values = floats(64, 28672, dtype=torch.float32), floats(28672, 4096, dtype=Fp8Weight.DTYPE)
+    weight = {
+        "nf4": Int4Weight(ints(28672, 512), scales[..., None], 4096, "nf4"),
+        "fp8": Fp8Weight(values, scales[:1], 4096),
+        "grouped fp8": Fp8Weight(values, scales[:32], 128),
+    }[name]
+    layers, plain = backends.load("hopper", "layers"), product(tokens, 4096, 28672, None, torch.bfloat16)
+    assert not layers.linear_refusals(given := replace(plain, weight=weight))
+    assert compile_all(layers.linear, given).matrix_instructions
 
 
 @pytest.mark.parametrize("group", [32, 64])

@@ -38,7 +38,7 @@ class Folder:
         if not isinstance(model, str) or model.startswith((".", "/", "~")):
             raise NotFoundError(f"model {str(model)!r} is not a folder")
 
-        with _hub_errors(f"model {model!r} is not a folder, and the hub did not supply it"):
+        with _on_the_hub(f"model {model!r} is not a folder, and the hub did not supply it"):
             return cls(_fetch_small_files(model), model)
 
     def settings(self, name: str) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Folder:
         if self.repository is not None:
             from huggingface_hub import hf_hub_download
 
-            with _hub_errors(f"the hub did not supply {name} of {self.repository!r}{advice}"):
+            with _on_the_hub(f"the hub did not supply {name} of {self.repository!r}{advice}"):
                 return Path(hf_hub_download(self.repository, name, revision=self.path.name))
         if not (self.path / name).is_file():
             raise NotFoundError(f"{self.path / name} is missing{advice}")
@@ -113,7 +113,11 @@ def _fetch_small_files(repository: str) -> Path:
 
 
 @contextmanager
-def _hub_errors(failure: str) -> Iterator[None]:
+def _on_the_hub(failure: str) -> Iterator[None]:
+    from huggingface_hub import constants
+
+    # A huge timeout is a way to ask for none, but past 24 days the client overflows as it connects.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 7 * 24 * 3600)
     try:
         yield
     except Exception as error:  # the hub client lets its HTTP library's errors through, and they share no base

@@ -17,7 +17,7 @@ class Resources(NamedTuple):
     serialized: bool = False  # ptxas gave up on overlapping wgmma instructions
 
 
-_NVIDIA_KINDS = {"UTCHMMA": "tcgen05", "HGMMA": "wgmma", "HMMA": "MMA"}  # by SASS opcode, fastest first
+_NVIDIA_KINDS = {"UTCHMMA": "tcgen05", "HGMMA": "wgmma", "QGMMA": "wgmma", "HMMA": "MMA"}  # by opcode, fastest first
 
 
 def resources(compiled: Any) -> Resources:
@@ -38,7 +38,7 @@ def _on_nvidia(compiled: Any) -> Resources:
     matrix = re.findall(rf"\b({'|'.join(_NVIDIA_KINDS)})\b(.*)", disassemble(compiled, "-sass"))
     kind = next((kind for opcode, kind in _NVIDIA_KINDS.items() if opcode in dict(matrix)), "")
     # A wgmma that ends a batch names a scoreboard. When serialized, every one does.
-    wgmma = [operands for opcode, operands in matrix if opcode == "HGMMA"]
+    wgmma = [operands for opcode, operands in matrix if _NVIDIA_KINDS[opcode] == "wgmma"]
     serialized = len(wgmma) > 1 and all("gsb0" in operands for operands in wgmma)
     return Resources(int(usage["REG"]), int(usage["STACK"]), compiled.metadata.shared, len(matrix), kind, serialized)
 
