@@ -42,6 +42,16 @@ def test_any_group_size_is_held_exactly(tmp_path, method, size, held):
     assert Checkpoint.open(tmp_path).weight_bytes(None, torch.float32) == sum(x.nbytes for x in tensors(model))
 
 
+@pytest.mark.parametrize(
+    ("method", "size", "act_order"), [("gptq", 16, True), ("awq", 16, False), ("compressed-tensors", 24, False)]
+)
+def test_groups_that_do_not_fill_words_are_held_in_floats(tmp_path, method, size, act_order):
+    model = loaded_as_reference(packed(tmp_path, method, size=size, act_order=act_order))
+    assert isinstance(model.layers[0].down.weight, torch.Tensor)
+    held = sum(x.nbytes for x in tensors(model) if x.is_floating_point())
+    assert Checkpoint.open(tmp_path).weight_bytes(None, torch.float32) == pytest.approx(held, rel=0.01 * act_order)
+
+
 @pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
 def test_act_order_stays_fused_and_costs_down_nothing(tmp_path, method):
     layer = loaded_as_reference(packed(tmp_path, method, act_order=True, intermediate_size=104, **BIASED)).layers[0]
@@ -167,7 +177,7 @@ def compressed(weights=None, **group):
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
         (settings_of("gptq") | {"bits": 3}, "bits 3"),
         (settings_of("gptq") | {"dynamic": {".*mlp": {"bits": 8}}}, "bits 8"),
-        (settings_of("gptq", 16), "group_size 16"),
+        (settings_of("gptq", 0), "group_size 0"),
         (settings_of("gptq") | {"checkpoint_format": "marlin"}, "marlin"),
         (settings_of("gptq") | {"rotation": "hadamard"}, "rotation"),
         (settings_of("awq") | {"version": "GEMV"}, "version 'gemv'"),

@@ -1,5 +1,6 @@
 """What the stored integer formats have in common: weight = (code - zero) * scale, eight codes to a word."""
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from torch import Tensor
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, rule_for
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.problems import Int4Weight, Weight
 from fuselane.model import int4
 
 WORDS, INDICES = ("I32",), ("I32", "I64")
@@ -27,9 +28,19 @@ class Grid(NamedTuple):
     def groups(self, inputs: int) -> int:
         return -(-inputs // (self.group_size or inputs))
 
+    @property
+    def packs(self) -> bool:
+        """Whether an `Int4Weight` can hold it. If not, it is held in floats."""
+        return not (self.group_size or 0) % min(Int4Weight.GROUP_SIZES)
+
     def held_size(self, part: Part) -> int:
-        """The group in memory. A stored group that is larger repeats its scale."""
-        return part.int4_group(self.group_size or 0)
+        """The group in memory. A stored group that is larger repeats its scale, and in floats each input has its own."""
+        return part.int4_group(self.group_size or 0) if self.packs else 1
+
+    def nbytes(self, part: Part, dtype: torch.dtype) -> int:
+        if self.packs:
+            return int4.packed_bytes(*part.shape, self.held_size(part), dtype)
+        return math.prod(part.shape) * dtype.itemsize
 
 
 class Unpacked(NamedTuple):
@@ -57,12 +68,11 @@ class IntegerScheme(Scheme):
 
     def layout(self, module: str, stored: StoredModule, outputs: int, inputs: int) -> Layout:
         grid = self.grid(module)
-        specs = self.specs(grid, outputs, inputs)
-        return Layout(specs, lambda part, dtype: int4.packed_bytes(*part.shape, grid.held_size(part), dtype))
+        return Layout(self.specs(grid, outputs, inputs), grid.nbytes)
 
     def read(
         self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
-    ) -> tuple[Int4Weight, Tensor | None]:
+    ) -> tuple[Weight, Tensor | None]:
         """Columns are sorted by group, and the part is cut from them after that."""
         grid, (scales, zeros, index) = self.grid(module), self.unpack(module, tensors)
         group, size = grid.group_size or part.inputs, grid.held_size(part)
@@ -72,7 +82,10 @@ class IntegerScheme(Scheme):
             order = order[part.columns].to(device, torch.int32)
             codes = self.codes(tensors, part._replace(columns=slice(0, part.inputs)), device).index_select(1, order)
         scales, zeros = (part.of_groups(x, group, size).to(device) for x in (scales, zeros))
-        return Int4Weight.pack(codes.contiguous(), finite_scales(module, scales, dtype), zeros, size), order
+        scales = finite_scales(module, scales, dtype)
+        if not grid.packs:
+            return (codes.to(dtype) - zeros).mul_(scales).contiguous(), order
+        return Int4Weight.pack(codes.contiguous(), scales, zeros, size), order
 
 
 def _order(module: str, g_idx: Tensor | None, group: int) -> Tensor | None:
@@ -98,9 +111,9 @@ def words_for(codes: int) -> int:
 def group_size(value: Any) -> int | None:
     if value == -1:
         return None
-    if type(value) is not int or not 0 < value < 1 << 30 or value % min(Int4Weight.GROUP_SIZES):
+    if type(value) is not int or not 0 < value < 1 << 30:
         raise UnsupportedError(
             f"config.json: quantization_config.group_size {value!r:.200} is not supported; "
-            f"fuselane takes a multiple of {min(Int4Weight.GROUP_SIZES)}, or -1 for whole rows"
+            "fuselane takes a positive whole number, or -1 for whole rows"
         )
     return value
