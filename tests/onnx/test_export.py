@@ -195,7 +195,7 @@ def test_staged_files_move_together_or_not_at_all(tmp_path):
         ("model.onnx.data", None, NotFoundError, "model.onnx.data is missing"),
         ("model.onnx.data", lambda data: data[:-1], CheckpointError, "bytes, not"),
         ("model.onnx", lambda data: b"<html>", CheckpointError, "cannot load"),
-        ("fuselane.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), UnsupportedError, "format 2"),
+        ("fuselane.json", lambda data: data.replace(b'"format": 2', b'"format": 9'), UnsupportedError, "format 9"),
         ("fuselane.json", lambda data: data.replace(b"kv_heads", b"k"), CheckpointError, "damaged"),
     ],
 )

@@ -18,7 +18,7 @@ from fuselane.checkpoint import Checkpoint
 from fuselane.engine.engine import Engine
 from fuselane.engine.limits import Limits
 from fuselane.onnx import cache, export, exporter
-from fuselane.onnx.runner import passes
+from fuselane.onnx.passes import cut, passes
 from tests.bench.inline import run_inline
 from tests.tiny import save_tiny
 
@@ -71,16 +71,19 @@ def test_every_row_equals_its_solo_run(source, llm, requests, step_tokens, cache
     check_greedy(source[1], prompts, completions)
 
 
-@given(st.lists(st.tuples(st.sampled_from([0, 0, 7]), st.sampled_from([1, 1, 2, 50])), min_size=1, max_size=12))
+@given(st.lists(st.tuples(*map(st.sampled_from, ([0, 0, 1, 7], [1, 1, 2, 50, 129], [1, 8, 400]))), min_size=1))
 def test_passes_cover_the_rows_in_forms_that_the_operator_takes(rows):
-    past, new = map(list, zip(*rows, strict=True))
-    runs = list(passes(past, new, 60))
-    assert [row for run in runs for row in run] == list(range(len(rows)))
-    for run in runs:
-        counts = [new[row] for row in run]
-        assert len(run) == 1 or max(counts) == 1 or not any(past[row] for row in run)
+    reached = [past for past, _, _ in rows]
+    runs = list(passes([cut(range(past, past + new), prompt) for past, new, prompt in rows], 60))
+    for run, pieces in runs:
+        counts = list(map(len, pieces))
+        assert len(run) == 1 or max(counts) == 1 or not any(piece.start for piece in pieces)
         assert len(run) * max(counts) <= sum(counts) + 60
-    assert len(runs) == 1 or max(new) > 1
+        for row, piece in zip(run, pieces, strict=True):
+            assert reached[row] in piece[:2]
+            reached[row] = piece.stop
+    assert reached == [past + new for past, new, _ in rows]
+    assert len(runs) == 1 or not all(new == 1 and past >= prompt for past, new, prompt in rows)
 
 
 def test_sampling_and_scores_match_the_torch_runtime(source, llm):

@@ -13,7 +13,7 @@ from fuselane.checkpoint.folder import Folder, as_path, read_json
 from fuselane.errors import CheckpointError, NotFoundError, UnsupportedError
 from fuselane.model.config import ModelConfig
 
-FORMAT = 1  # rises whenever an older fuselane would misread the folder
+FORMAT = 2  # rises whenever a folder and a fuselane of different ages would not work together as documented
 MANIFEST, GRAPH, DATA = "fuselane.json", "model.onnx", "model.onnx.data"
 DTYPES = {"float32": torch.float32, "float16": torch.float16}
 

@@ -1,6 +1,9 @@
 """A Llama as one ONNX graph, for prefill and decode alike.
 
 Tokens stay packed end to end. Only GroupQueryAttention, which wants a rectangle, sees them padded on the right.
+
+Rounding activations to 8 bits turns a difference in the last bit into a few percent of the logits' spread. So a graph
+that rounds them keeps to kernels whose order of summation does not depend on the batch: see `paired` and `address`.
 """
 
 from typing import Any
@@ -38,6 +41,7 @@ class _Builder(Writer):
         wanted = self.input("wanted", ir.DataType.INT64, ["wanted"])
         greedy = self.input("greedy", ir.DataType.BOOL, [1])
         self.address(new, past)
+        token_ids, kept = self.paired(token_ids), self.paired(wanted)
 
         embedding, matrix = self.model.embedding, self.model.head.weight
         assert isinstance(matrix, Tensor)
@@ -50,12 +54,12 @@ class _Builder(Writer):
             x, normed = self.add_and_norm(f"{at}.qkv", x, update, layer.qkv)
             attended = self.attend(index, layer, self.linear(f"{at}.qkv", normed, layer.qkv))
             if layer is self.model.layers[-1]:  # from here on, no token affects another
-                x, attended = self.op("Gather", x, wanted), self.op("Gather", attended, wanted)
+                x, attended = self.op("Gather", x, kept), self.op("Gather", attended, kept)
             update = self.linear(f"{at}.output", attended, layer.output)
             x, normed = self.add_and_norm(f"{at}.gate_up", x, update, layer.gate_up)
             update = self.linear(f"{at}.down", self.linear(f"{at}.gate_up", normed, layer.gate_up), layer.down)
         _, normed = self.add_and_norm("head", x, update, self.model.head)
-        self.output("logits", head.logits(normed, greedy), ["wanted", self.config.vocab_size])
+        self.output("logits", head.logits(normed, self.op("Shape", wanted), greedy), ["wanted", self.config.vocab_size])
         return ir.Model(self.graph, ir_version=10, producer_name="fuselane", producer_version=fuselane.__version__)
 
     def address(self, new: ir.Value, past: ir.Value) -> None:
@@ -66,14 +70,32 @@ class _Builder(Writer):
         starts = op("CumSum", counts, zero, exclusive=1)
         # [batch, width]: the token in each cell. Padding repeats its row's last token, and so stays finite.
         self.spread = op("Add", starts, op("Min", columns, op("Sub", counts, one)))
-        self.collect = op("Transpose", op("NonZero", op("Less", columns, counts)))  # [tokens, 2]: each token's cell
+        # [tokens, 2]: each token's cell
+        self.collect = self.paired(op("Transpose", op("NonZero", op("Less", columns, counts))))
         # The operator takes a total equal to the width for first prompts. This sum equals it only if no row has a
         # past, so a batch that the operator would misread is one that it refuses.
         total = op("Add", op("ReduceMax", past, keepdims=0), width)
         last = op("Sub", op("Add", past, new), one)
         self.lengths = [op("Cast", value, to=ir.DataType.INT32) for value in (last, total)]
-        tables = (F.pad(half, (0, self.head_dim // 2 - half.shape[1])) for half in self.model.turns.chunk(2, 1))
+        turns, self.scale, self.sinks = self.model.turns, self.config.head_dim**-0.5, []
+        if self.int8:
+            # A sink that takes no weight rules out the CPU's tiled kernel, which sums by how many heads and queries
+            # there are. The plain one is the faster at decoding if its scale is 1, so rotary scales q and k instead.
+            self.sinks = [None, None, self.tensor("sinks", torch.full((self.config.heads,), -torch.inf))]
+            turns, self.scale = turns * self.scale**0.5, 1.0
+        tables = (F.pad(half, (0, self.head_dim // 2 - half.shape[1])) for half in turns.chunk(2, 1))
         self.turns = [self.tensor(n, x.to(self.model.dtype)) for n, x in zip(("cos", "sin"), tables, strict=True)]
+
+    def paired(self, rows: ir.Value) -> ir.Value:
+        """For 8-bit activations, an odd number of rows gains a copy of the first.
+
+        MatMulNBits takes rows in pairs and adds the zero points' share last. A row that is alone in its tile of 128
+        goes to another kernel, which subtracts them first.
+        """
+        if not self.int8:
+            return rows
+        odd = self.op("Mod", self.op("Shape", rows, end=1), self.whole([2]))
+        return self.op("Concat", rows, self.op("Slice", rows, self.whole([0]), odd), axis=0)
 
     def attend(self, index: int, layer: Layer, qkv: ir.Value) -> ir.Value:
         config, op = self.config, self.op
@@ -89,11 +111,11 @@ class _Builder(Writer):
         padded = op("Gather", self.resize_heads(qkv, config.head_dim, self.head_dim), self.spread)
         attended, *presents = self.ops(
             "GroupQueryAttention",
-            [padded, None, None, *pasts, *self.lengths, *self.turns],
+            [padded, None, None, *pasts, *self.lengths, *self.turns, *self.sinks],
             3,
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,
-            scale=config.head_dim**-0.5,
+            scale=self.scale,
             do_rotary=1,
             local_window_size=layer.window or -1,
         )

@@ -19,7 +19,7 @@ class FloatHead:
     def rows(self, token_ids: ir.Value) -> ir.Value:
         return self.writer.op("Gather", self.matrix, token_ids)
 
-    def logits(self, hidden: ir.Value, greedy: ir.Value) -> ir.Value:
+    def logits(self, hidden: ir.Value, count: ir.Value, greedy: ir.Value) -> ir.Value:
         return self.writer.op("Gemm", hidden, self.matrix, transB=1)
 
 
@@ -36,32 +36,42 @@ class Int8Head:
         self.coarse, self.fine, self.scales = (writer.tensor(f"head.{name}", torch.cat(x)) for name, x in parts)
         self.sixteen = writer.tensor("head.sixteen", matrix.new_tensor(16))
 
-    def rows(self, token_ids: ir.Value) -> ir.Value:
-        op = self.writer.op
-        return op("Add", op("Mul", self._rows(self.coarse, token_ids), self.sixteen), self._rows(self.fine, token_ids))
-
-    def logits(self, hidden: ir.Value, greedy: ir.Value) -> ir.Value:
-        writer, op = self.writer, self.writer.op
-        rough = self._product(op("Mul", hidden, self.sixteen), self.coarse)
-
-        def some() -> ir.Value:
-            _, best = writer.ops("TopK", [rough, writer.whole([min(_SHORTLIST, self.vocab_size)])], 2, sorted=0)
-            rest = op("MatMul", self._rows(self.fine, best, axes=2), op("Unsqueeze", hidden, writer.whole([2])))
-            return op("ScatterElements", rough, best, op("Squeeze", rest, writer.whole([2])), axis=1, reduction="add")
-
-        every = writer.branch("every", lambda: op("Add", rough, self._product(hidden, self.fine)))
-        return op("If", greedy, then_branch=writer.branch("some", some), else_branch=every)
-
-    def _product(self, x: ir.Value, half: ir.Value) -> ir.Value:
-        return product(self.writer, x, [half, self.scales], (self.vocab_size, self.hidden_size), _BLOCK, int8=True)
-
-    def _rows(self, half: ir.Value, token_ids: ir.Value, axes: int = 1) -> ir.Value:
+    def rows(self, token_ids: ir.Value, axes: int = 1) -> ir.Value:
         """[the `axes` of token_ids, hidden]"""
         op, whole = self.writer.op, self.writer.whole
         scales = op("Unsqueeze", self.scales, whole([2]))
-        blocks = op("GatherBlockQuantized", half, token_ids, scales, bits=4, block_size=_BLOCK, quantize_axis=2)
-        padded = op("Reshape", blocks, whole([0] * axes + [-1]))
+        coarse, fine = (
+            op("GatherBlockQuantized", half, token_ids, scales, bits=4, block_size=_BLOCK, quantize_axis=2)
+            for half in (self.coarse, self.fine)
+        )
+        padded = op("Reshape", op("Add", op("Mul", coarse, self.sixteen), fine), whole([0] * axes + [-1]))
         return op("Slice", padded, whole([0]), whole([self.hidden_size]), whole([axes]))
+
+    def logits(self, hidden: ir.Value, count: ir.Value, greedy: ir.Value) -> ir.Value:
+        """Of the first `count` rows. A spare one after them makes a pair, which a shortlist can do without."""
+        writer, op = self.writer, self.writer.op
+
+        def first(x: ir.Value, end: ir.Value = count) -> ir.Value:
+            return op("Slice", x, writer.whole([0]), end)
+
+        hidden = first(hidden, op("Where", greedy, count, op("Shape", hidden, end=1)))
+        rough = self._product(op("Mul", hidden, self.sixteen), self.coarse)
+
+        def every() -> ir.Value:
+            return self._refine(first(op("Add", rough, self._product(hidden, self.fine))), first(hidden))
+
+        some = writer.branch("some", lambda: self._refine(rough, hidden))
+        return op("If", greedy, then_branch=some, else_branch=writer.branch("every", every))
+
+    def _refine(self, logits: ir.Value, hidden: ir.Value) -> ir.Value:
+        """Compute each row's leading logits afresh, in floats. They are then the same whichever way they were found."""
+        op, whole = self.writer.op, self.writer.whole
+        _, best = self.writer.ops("TopK", [logits, whole([min(_SHORTLIST, self.vocab_size)])], 2, sorted=0)
+        exact = op("MatMul", self.rows(best, axes=2), op("Unsqueeze", hidden, whole([2])))
+        return op("ScatterElements", logits, best, op("Squeeze", exact, whole([2])), axis=1)
+
+    def _product(self, x: ir.Value, half: ir.Value) -> ir.Value:
+        return product(self.writer, x, [half, self.scales], (self.vocab_size, self.hidden_size), _BLOCK, int8=True)
 
 
 def _round(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,8 +12,9 @@ from fuselane.engine.limits import Limits
 from fuselane.engine.scheduler import Step
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.onnx.cache import RowCache, Shelf
-from fuselane.onnx.folder import GRAPH, Export, cache_names
+from fuselane.onnx.folder import GRAPH, Export, activation_type, cache_names
 from fuselane.onnx.options import CUDA
+from fuselane.onnx.passes import cut, passes
 
 _NUMPY = {torch.float32: np.float32, torch.float16: np.float16}
 _MOST_BINDINGS = 4
@@ -29,11 +30,13 @@ class OnnxRunner:
         self.export, self.device, self.vocab_size = export, device, export.config.vocab_size
         self.session = _open_session(export, device)
         self.cache = RowCache(export.config, limits, export.dtype, device)
+        self._rounds_activations = activation_type(export.weights, export.dtype) == torch.int8
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
         controls = sampling.controls(step)
-        logits = self._run(step, step.cu_seqlens[1:] - 1, greedy=not controls)
+        prompt_lengths = [sequence.prompt_length for sequence in step.sequences]
+        logits = self._run(step, step.cu_seqlens[1:] - 1, prompt_lengths, greedy=not controls)
         if logits.is_cpu and not controls:  # torch would wake its threads, which then spin against the session's
             return logits.numpy().argmax(1).tolist
         tokens = torch.empty(len(logits), dtype=torch.int32, device=self.device)
@@ -42,7 +45,7 @@ class OnnxRunner:
 
     @torch.inference_mode()
     def logits(self, step: Step, wanted: np.ndarray) -> Iterator[Tensor]:
-        logits = self._run(step, wanted, greedy=False)
+        logits = self._run(step, wanted, prompt_lengths=step.kv_lens.tolist(), greedy=False)
         if len(wanted):
             yield logits
 
@@ -50,28 +53,31 @@ class OnnxRunner:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _run(self, step: Step, wanted: np.ndarray, greedy: bool) -> Tensor:
+    def _run(self, step: Step, wanted: np.ndarray, prompt_lengths: list[int], greedy: bool) -> Tensor:
         """The logits of the `wanted` tokens. If `greedy`, all but the largest of each row may be rough."""
         offsets, ends = step.cu_seqlens.tolist(), step.kv_lens.tolist()
-        tokens = dict(zip(step.sequences, map(range, offsets, offsets[1:]), strict=True))
-        spans = {sequence: range(end - len(tokens[sequence]), end) for sequence, end in zip(tokens, ends, strict=True)}
+        places = {token: place for place, token in enumerate(wanted.tolist())}
+        spans, pieces, asked = {}, {}, {}
+        for row, sequence in enumerate(step.sequences):
+            tokens = range(offsets[row], offsets[row + 1])
+            span = spans[sequence] = range(ends[row] - len(tokens), ends[row])
+            pieces[sequence] = cut(span, prompt_lengths[row]) if self._rounds_activations else [span]
+            asked |= {(sequence, at): places[token] for at, token in zip(span, tokens, strict=True) if token in places}
         self.cache.arrange(spans)
 
-        token_ids, places = step.token_ids.tolist(), {token: place for place, token in enumerate(wanted.tolist())}
         logits = torch.empty(len(places), self.vocab_size, dtype=self.export.dtype, device=self.device)
         for shelf in self.cache.shelves:
-            past, new = [spans[s].start for s in shelf.sequences], [len(spans[s]) for s in shelf.sequences]
-            for rows in passes(past, new, _MOST_PADDING[self.device.type]):
-                taken = [token for row in rows for token in tokens[shelf.sequences[row]]]
-                asked = {index: places[token] for index, token in enumerate(taken) if token in places}
+            for rows, parts in passes([pieces[s] for s in shelf.sequences], _MOST_PADDING[self.device.type]):
+                taken = [(shelf.sequences[row], at) for row, part in zip(rows, parts, strict=True) for at in part]
+                found = {index: asked.pop(token) for index, token in enumerate(taken) if token in asked}
                 inputs = {
-                    "token_ids": [token_ids[token] for token in taken],
-                    "new_lengths": new[rows.start : rows.stop],
-                    "past_lengths": past[rows.start : rows.stop],
-                    "wanted": list(asked) or [0],  # the kernels take no empty batch
+                    "token_ids": [sequence.tokens[at] for sequence, at in taken],
+                    "new_lengths": [len(part) for part in parts],
+                    "past_lengths": [part.start for part in parts],
+                    "wanted": list(found) or [0],  # the kernels take no empty batch
                     "greedy": [greedy],
                 }
-                self._pass(self._binding(shelf, rows), inputs, logits, list(asked.values()))
+                self._pass(self._binding(shelf, rows), inputs, logits, list(found.values()))
         return logits
 
     def _pass(self, binding: ort.IOBinding, inputs: dict[str, list], out: Tensor, places: list[int]) -> None:
@@ -102,20 +108,6 @@ class OnnxRunner:
                     _bind(binding.bind_output, present, tensor)
             shelf.bindings[rows] = binding
         return shelf.bindings[rows]
-
-
-def passes(past: list[int], new: list[int], most_padding: int) -> Iterator[range]:
-    """Split rows into runs that the operator takes: one token each, or first prompts, or a lone row.
-
-    First prompts are padded to their longest, so they are split too before that adds over `most_padding` tokens.
-    """
-    first, tokens, width, fresh = 0, 0, 0, True
-    for row, (cached, count) in enumerate(zip(past, new, strict=True)):
-        tokens, width, fresh = tokens + count, max(width, count), fresh and not cached
-        if row > first and width > 1 and not (fresh and (row - first + 1) * width <= tokens + most_padding):
-            yield range(first, row)
-            first, tokens, width, fresh = row, count, count, not cached
-    yield range(first, len(new))
 
 
 def _open_session(export: Export, device: torch.device) -> ort.InferenceSession:

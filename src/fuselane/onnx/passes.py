@@ -1,0 +1,37 @@
+"""Splitting a step into runs of the graph. A range of a sequence's positions is a span, or a piece of one."""
+
+from collections.abc import Iterator
+
+_WIDEST = 128  # tokens. The untiled attention kernel holds every score of a run, and products gain nothing from more.
+
+
+def cut(span: range, prompt_length: int) -> list[range]:
+    """Pieces that give each token the same bits, wherever the steps begin and end.
+
+    Attention sums for a lone query in another order than for several. So a prompt's token never runs alone: the one
+    before it runs again. A generated token always runs alone, even when its lost cache is rebuilt.
+    """
+    end = min(span.stop, prompt_length)
+    prompt = [range(start, min(start + _WIDEST, end)) for start in range(span.start, end, _WIDEST)]
+    if prompt and len(prompt[-1]) == 1:
+        prompt[-1] = range(max(end - 2, 0), end)  # the first token has one key, and so nothing to sum
+    return prompt + [range(at, at + 1) for at in range(max(span.start, end), span.stop)]
+
+
+def passes(pieces: list[list[range]], most_padding: int) -> Iterator[tuple[range, list[range]]]:
+    """Runs that the operator takes, as rows and a piece of each: one token each, or first prompts, or a lone row.
+
+    First prompts are padded to their longest, so they are split too before that adds over `most_padding` tokens.
+    Only a row's first piece shares a run.
+    """
+    firsts = [row[0] for row in pieces]
+    begin, tokens, width, fresh = 0, 0, 0, True
+    for row, piece in enumerate(firsts):
+        tokens, width, fresh = tokens + len(piece), max(width, len(piece)), fresh and not piece.start
+        if row > begin and width > 1 and not (fresh and (row - begin + 1) * width <= tokens + most_padding):
+            yield range(begin, row), firsts[begin:row]
+            begin, tokens, width, fresh = row, len(piece), len(piece), not piece.start
+    yield range(begin, len(firsts)), firsts[begin:]
+    for row, (_, *later) in enumerate(pieces):
+        for piece in later:
+            yield range(row, row + 1), [piece]
