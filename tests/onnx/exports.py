@@ -45,12 +45,12 @@ class Flat(torch.nn.Module):
         return result, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
-def export(model, path, *, dynamo, cache=False, positions=False, opset=18):
+def export(model, path, *, dynamo, cache=False, positions=False, opset=18, output="output"):
     config, past, new = model.config, 5 * cache, 3
     inputs = {"input_ids": torch.randint(9, (2, new)), "attention_mask": torch.ones(2, past + new, dtype=torch.int64)}
     inputs["attention_mask"][1, 0] = 0
     axes = {"input_ids": {0: "batch", 1: "new"}, "attention_mask": {0: "batch", 1: "total" if cache else "new"}}
-    outputs = ["output"]
+    outputs = [output]
     if positions:
         inputs["position_ids"] = torch.arange(past, past + new).repeat(2, 1)
         axes["position_ids"] = axes["input_ids"]
