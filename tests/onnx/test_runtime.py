@@ -74,7 +74,7 @@ def test_every_row_equals_its_solo_run(source, llm, requests, step_tokens, cache
 @given(st.lists(st.tuples(*map(st.sampled_from, ([0, 0, 1, 7], [1, 1, 2, 50, 129], [1, 8, 400]))), min_size=1))
 def test_passes_cover_the_rows_in_forms_that_the_operator_takes(rows):
     reached = [past for past, _, _ in rows]
-    runs = list(passes([cut(range(past, past + new), prompt) for past, new, prompt in rows], 60))
+    runs = list(passes([cut(range(past, past + new), prompt, 0) for past, new, prompt in rows], 60))
     for run, pieces in runs:
         counts = list(map(len, pieces))
         assert len(run) == 1 or max(counts) == 1 or not any(piece.start for piece in pieces)

@@ -22,6 +22,7 @@ from tests.tiny import save_tiny
 SOURCES = {
     "windowed": lambda folder: save_tiny(folder, "mistral", tokenizer=False, tie_word_embeddings=True),
     "heads of 128": lambda folder: save_tiny(folder, "qwen3", tokenizer=False, head_dim=128),
+    "heads of 256": lambda folder: save_tiny(folder, "llama", tokenizer=False, head_dim=256),
     "groups of 32 and a float layer": lambda folder: save_packed(folder, "awq", skip=["0.mlp.up"]),
 }
 

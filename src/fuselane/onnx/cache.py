@@ -10,6 +10,7 @@ from fuselane.engine.limits import Limits
 from fuselane.engine.sequence import Sequence
 from fuselane.model.config import ModelConfig
 from fuselane.onnx.folder import padded_head_dim
+from fuselane.onnx.passes import fewest_keys
 
 _HEADROOM = 128  # tokens. A repack costs about as much as a few steps' attention, so this makes it rare enough.
 
@@ -48,7 +49,8 @@ class RowCache:
         self.shelves = [shelf for shelf in shelves if shelf.sequences]
 
     def _room_for(self, sequence: Sequence) -> int:
-        return min(len(sequence.tokens) + _HEADROOM, sequence.limit, self.limits.max_context)
+        room = min(len(sequence.tokens) + _HEADROOM, sequence.limit, self.limits.max_context)
+        return max(room, fewest_keys(self.config, self.limits))
 
     def _seat(self, shelves: list[Shelf], sequence: Sequence) -> bool:
         for shelf in reversed(shelves):  # the narrowest first

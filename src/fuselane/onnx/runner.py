@@ -14,7 +14,7 @@ from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.onnx.cache import RowCache, Shelf
 from fuselane.onnx.folder import GRAPH, Export, activation_type, cache_names
 from fuselane.onnx.options import CUDA
-from fuselane.onnx.passes import cut, passes
+from fuselane.onnx.passes import cut, fewest_keys, passes
 
 _NUMPY = {torch.float32: np.float32, torch.float16: np.float16}
 _MOST_BINDINGS = 4
@@ -31,6 +31,7 @@ class OnnxRunner:
         self.session = _open_session(export, device)
         self.cache = RowCache(export.config, limits, export.dtype, device)
         self._rounds_activations = activation_type(export.weights, export.dtype) == torch.int8
+        self._reach = fewest_keys(export.config, limits)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
@@ -61,7 +62,7 @@ class OnnxRunner:
         for row, sequence in enumerate(step.sequences):
             tokens = range(offsets[row], offsets[row + 1])
             span = spans[sequence] = range(ends[row] - len(tokens), ends[row])
-            pieces[sequence] = cut(span, prompt_lengths[row]) if self._rounds_activations else [span]
+            pieces[sequence] = cut(span, prompt_lengths[row], self._reach) if self._rounds_activations else [span]
             asked |= {(sequence, at): places[token] for at, token in zip(span, tokens, strict=True) if token in places}
         self.cache.arrange(spans)
 
@@ -69,9 +70,9 @@ class OnnxRunner:
         for shelf in self.cache.shelves:
             for rows, parts in passes([pieces[s] for s in shelf.sequences], _MOST_PADDING[self.device.type]):
                 taken = [(shelf.sequences[row], at) for row, part in zip(rows, parts, strict=True) for at in part]
-                found = {index: asked.pop(token) for index, token in enumerate(taken) if token in asked}
+                found = {index: asked[token] for index, token in enumerate(taken) if token in asked}
                 inputs = {
-                    "token_ids": [sequence.tokens[at] for sequence, at in taken],
+                    "token_ids": [sequence.tokens[at % len(sequence.tokens)] for sequence, at in taken],
                     "new_lengths": [len(part) for part in parts],
                     "past_lengths": [part.start for part in parts],
                     "wanted": list(found) or [0],  # the kernels take no empty batch
