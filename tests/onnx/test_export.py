@@ -18,6 +18,7 @@ from fuselane.cli import main
 from fuselane.errors import ArgumentError, CheckpointError, NotFoundError, UnsupportedError
 from fuselane.onnx import export, graph
 from fuselane.staging import staged
+from tests.makers import fp8_group, save_bitsandbytes, save_compressed
 from tests.packed import save_packed
 from tests.tiny import FAMILIES, save_tiny
 
@@ -98,6 +99,17 @@ def test_a_quantized_checkpoint_keeps_its_weights(tmp_path, method, options):
     logits, expected = llm.logits(TEXTS[3])[0], expected_logits(model, TEXTS[3])
     assert llm.weights == "int4"
     assert (logits - expected).norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["nf4", "fp4", "fp8"])
+@pytest.mark.parametrize(("dtype", "allowed"), [("float32", 1e-5), ("float16", 0.005)])
+def test_other_stored_formats_are_widened_to_floats(tmp_path, name, dtype, allowed):
+    folder = tmp_path / "source"
+    model = save_compressed(folder, fp8_group()) if name == "fp8" else save_bitsandbytes(folder, {"quant_type": name})
+    llm = on_cpu(export(folder, tmp_path / "out", dtype=dtype).path)
+    logits, expected = llm.logits(TEXTS[3])[0], expected_logits(model, TEXTS[3])
+    assert llm.weights is None
+    assert (logits - expected).norm() < allowed * expected.norm()
 
 
 @pytest.mark.parametrize("weights", [None, "int4"])

@@ -19,7 +19,7 @@ from fuselane.engine.limits import Limits
 from fuselane.engine.runner import Runner, TorchRunner
 from fuselane.errors import ArgumentError, CheckpointError
 from fuselane.onnx.folder import DATA, FORMAT, GRAPH, Export, activation_type, is_export
-from fuselane.onnx.options import check_format, placement
+from fuselane.onnx.options import exported_format, placement
 from fuselane.onnx.runner import OnnxRunner
 from fuselane.staging import staged
 
@@ -42,7 +42,8 @@ def export(
     Args:
         model: A name on the Hugging Face hub, or a folder.
         output: A folder that is empty or does not exist.
-        weights: "int4" quantizes on the way. None exports the checkpoint as stored, keeping any INT4 codes.
+        weights: "int4" quantizes on the way. None exports the checkpoint as stored, keeping any INT4 codes
+            and widening NF4, FP4 and FP8 weights to `dtype`.
         dtype: "float32", the default, is for CPUs. "float16" is for GPUs.
         max_context: The length of the rotary table. The default is the model's whole context.
     """
@@ -55,7 +56,7 @@ def export(
     chosen, _ = placement(dtype, _CPU)
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
     context = checkpoint.config.max_context if max_context is None else arguments.whole("max_context", max_context)
-    held = check_format(checkpoint.format(weights))
+    held = exported_format(checkpoint, weights)
     with staged(output) as path:
         llama = checkpoint.load(weights, chosen, _CPU, context)
         activations = activation_type(held, chosen)
@@ -79,7 +80,7 @@ def export(
 
 def cached_export(checkpoint: Checkpoint, weights: str | None, dtype: torch.dtype) -> Export:
     """Export a checkpoint once. A change to its weights or settings makes it another checkpoint."""
-    check_format(checkpoint.format(weights))
+    exported_format(checkpoint, weights)
     files = []
     if (folder := checkpoint.folder) is not None:
         files = [*folder.weight_files(), *sorted(file for file in folder.path.glob("*.json") if file.is_file())]

@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuselane
-from fuselane.kernels.problems import Int4Weight, Norm
+from fuselane.kernels.problems import Int4Weight, Norm, Weight
 from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.onnx import nbits
 from fuselane.onnx.folder import cache_names, padded_head_dim
 from fuselane.onnx.head import FloatHead, Int8Head
-from fuselane.onnx.options import check_format
 from fuselane.onnx.writer import Writer
 
 
@@ -140,16 +139,18 @@ class _Builder(Writer):
             x = self.op("Gather", x, self.tensor(f"{name}.order", linear.order), axis=1)
         weight, outputs = linear.weight, linear.weight.shape[0]
         rows: Any = torch.arange(outputs).view(-1, 2).T.flatten() if linear.gated else slice(None)  # gates, then ups
-        if isinstance(weight, Tensor):
-            y = self.op("Gemm", x, self.lazy(f"{name}.weight", weight.shape, lambda: weight[rows]), transB=1)
-        else:
-            check_format(weight.format)
-            assert isinstance(weight, Int4Weight)
+        if isinstance(weight, Int4Weight) and weight.codebook is None:
             tensors = nbits.store(self, name, weight, rows)
             y = nbits.product(self, x, tensors, weight.shape, weight.group_size, self.int8)
+        else:
+            matrix = self.lazy(f"{name}.weight", weight.shape, lambda: self.widen(weight)[rows])
+            y = self.op("Gemm", x, matrix, transB=1)
         if linear.bias is not None:  # apart, as not every provider's MatMulNBits takes one
             y = self.op("Add", y, self.tensor(f"{name}.bias", linear.bias[rows]))
         return self.gate(*self.ops("Split", [y], 2, axis=1, num_outputs=2)) if linear.gated else y
+
+    def widen(self, weight: Weight) -> Tensor:
+        return weight if isinstance(weight, Tensor) else weight.dequantize().to(self.model.dtype)
 
     def gate(self, gate: ir.Value, up: ir.Value) -> ir.Value:
         return self.op("Mul", self.op("QuickGelu", gate, alpha=1.0), up)  # x * sigmoid(alpha * x)

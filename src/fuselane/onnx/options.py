@@ -5,6 +5,7 @@ from typing import Any
 import onnxruntime as ort
 import torch
 
+from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.onnx.folder import DTYPES, Export
@@ -33,13 +34,15 @@ def _cuda_refusal(dtype: torch.dtype) -> str | None:
     return None if dtype == torch.float16 else "the CUDA provider's attention has no float32; export in float16"
 
 
-def check_format(name: str | None) -> str | None:
-    if name not in (None, "int4"):
+def exported_format(checkpoint: Checkpoint, weights: str | None) -> str | None:
+    """INT4 stays as it is. Every other stored format is widened to floats, so rounding to one would save nothing."""
+    held = checkpoint.format(weights)
+    if weights not in (None, "int4"):
         raise UnsupportedError(
-            f"{name} weights do not run on ONNX Runtime, which takes float and INT4 ones; "
-            "use runtime='torch', or a float model with weights='int4'"
+            f"{weights} weights do not run on ONNX Runtime, which takes float and INT4 ones; "
+            "use weights='int4', or runtime='torch'"
         )
-    return name
+    return "int4" if "int4" in (held or "").split("+") else None
 
 
 def check_fixed(export: Export, weights: str | None, dtype: torch.dtype) -> None:
