@@ -10,6 +10,7 @@ from torch import Tensor
 from fuselane.engine import sampling
 from fuselane.engine.limits import Limits
 from fuselane.engine.scheduler import Step
+from fuselane.engine.sequence import Sequence
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.onnx.cache import RowCache, Shelf
 from fuselane.onnx.folder import GRAPH, Export, activation_type, cache_names
@@ -58,7 +59,8 @@ class OnnxRunner:
         """The logits of the `wanted` tokens. If `greedy`, all but the largest of each row may be rough."""
         offsets, ends = step.cu_seqlens.tolist(), step.kv_lens.tolist()
         places = {token: place for place, token in enumerate(wanted.tolist())}
-        spans, pieces, asked = {}, {}, {}
+        asked: dict[tuple[Sequence, int], int] = {}  # from a position in a sequence to its row of the logits
+        spans, pieces = {}, {}
         for row, sequence in enumerate(step.sequences):
             tokens = range(offsets[row], offsets[row + 1])
             span = spans[sequence] = range(ends[row] - len(tokens), ends[row])
@@ -71,8 +73,8 @@ class OnnxRunner:
             for rows, parts in passes([pieces[s] for s in shelf.sequences], _MOST_PADDING[self.device.type]):
                 taken = [(shelf.sequences[row], at) for row, part in zip(rows, parts, strict=True) for at in part]
                 found = {index: asked[token] for index, token in enumerate(taken) if token in asked}
-                inputs = {
-                    "token_ids": [sequence.tokens[at % len(sequence.tokens)] for sequence, at in taken],
+                inputs: dict[str, list] = {
+                    "token_ids": [sequence.tokens[at % len(sequence.tokens)] for sequence, at in taken],  # see `cut`
                     "new_lengths": [len(part) for part in parts],
                     "past_lengths": [part.start for part in parts],
                     "wanted": list(found) or [0],  # the kernels take no empty batch
