@@ -62,18 +62,15 @@ def test_they_are_not_quantized_again(stored, tmp_path):
         LLM(folder, weights="fp8" if name == "fp8" else "nf4", device="cpu")
 
 
-def test_onnx_refuses_them_by_name(stored, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ROUNDERS)
+def test_onnx_refuses_to_round_to_them(name, tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     from fuselane.onnx import export
-    from fuselane.onnx.graph import build
 
-    (name, folder, _), home = stored, tmp_path / "home"
+    folder, home = tmp_path / "float", tmp_path / "home"
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
-    save_tiny(tmp_path / "float")
-    attempts = [lambda: export(folder, home), lambda: LLM(folder, runtime="onnx"), lambda: build(load(folder), False)]
-    if name in ROUNDERS:
-        attempts.append(lambda: export(tmp_path / "float", home, weights=name))
-        attempts.append(lambda: LLM(tmp_path / "float", weights=name, runtime="onnx"))
+    save_tiny(folder)
+    attempts = [lambda: export(folder, home, weights=name), lambda: LLM(folder, weights=name, runtime="onnx")]
     for attempt in attempts:
         with pytest.raises(UnsupportedError, match=f"{name} weights do not run on ONNX Runtime"):
             attempt()

@@ -34,7 +34,7 @@ class Grid(NamedTuple):
         return not (self.group_size or 0) % min(Int4Weight.GROUP_SIZES)
 
     def held_size(self, part: Part) -> int:
-        """The group in memory. A stored group that is larger repeats its scale, and in floats each input has its own."""
+        """The group in memory, which in floats is one input. A stored group that is larger repeats its scale."""
         return part.int4_group(self.group_size or 0) if self.packs else 1
 
     def nbytes(self, part: Part, dtype: torch.dtype) -> int:
