@@ -119,7 +119,8 @@ def test_an_interrupt_loses_no_row_and_no_earlier_result(bench, monkeypatch):
 def test_linear(bench):
     save_tiny("tiny", tokenizer=False)
     assert bench("linear", "tiny", "--tokens", "3", "--each", "--peer", "none", "--json", "rows.json")[0] == 0
-    assert [row["case"] for row in saved()[::2]] == ["qkv x 3", "output x 3", "gate_up x 3", "down x 3"]
+    cases, formats = ["qkv x 3", "output x 3", "gate_up x 3", "down x 3"], ["int4", "nf4", "fp8", "float32"]
+    assert [(row["case"], row["weights"]) for row in saved()] == [(case, name) for case in cases for name in formats]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def one_sample(monkeypatch):
 def test_it_prints_what_each_kernel_uses(run):
     code, out, err = run("--target", "gfx942", "--target", "gfx942")
     assert (code, err, out.count("gfx942: 64 KB of shared memory")) == (0, "", 1)
-    assert re.search(r"portable +INT4, batch 1, bf16 +int4_product +\d+ +0 +\d+\.\d +\d+ MFMA", out)
+    assert re.search(r"portable +INT4, batch 1, bf16 +quantized_product +\d+ +0 +\d+\.\d +\d+ MFMA", out)
 
 
 @pytest.mark.usefixtures("one_sample")
