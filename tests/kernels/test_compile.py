@@ -189,8 +189,7 @@ def test_each_kernel_of_a_decoded_layer_fits_beside_the_next_and_spares_l2():
         assert used.shared_bytes + following.metadata.shared + 1024 <= H100.shared_bytes
         assert used.registers * 32 * kernel.metadata.num_warps <= 1 << 15
         assert not used.spilled_bytes
-        if not (3, 7) <= TRITON < (3, 9):  # which have no way to give the hint
-            assert all("desc" in copy for copy in re.findall(r"UTMALDG.*", disassemble(kernel, "-sass")))
+        assert all("desc" in copy for copy in re.findall(r"UTMALDG.*", disassemble(kernel, "-sass")))
 
 
 @pytest.mark.skipif(TRITON >= (3, 8), reason="Triton sees to this itself")

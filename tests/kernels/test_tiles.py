@@ -41,3 +41,16 @@ def test_tiles_cover_every_row_once(ragged, cached_keys):
     assert sorted(real) == [(i, p, b) for i, n in enumerate(lengths) for p in range(5) for b in range(-(-n // 16))]
     assert (tiles[:, 1:] >= 0).all()
     assert (tiles[: len(real), 2] > 0).all()  # a program stops at the first spare tile
+
+
+@pytest.mark.skipif(INTERPRETED, reason="its scans take minutes")
+def test_a_plan_for_more_sequences_than_one_scan_takes():
+    draw = random.Random(0)
+    lengths = [draw.choice([0, 1, 16, 17, 300]) for _ in range(5000)]
+    q, cuts = torch.empty(1, sum(lengths), 1, 16, device=DEVICE), offsets(lengths, DEVICE)
+    plan = cut(Attention(q, q, q, cu_seqlens_q=cuts, cu_seqlens_k=cuts), 16, 1).plan
+
+    rows = []
+    for sequence, (start, length) in enumerate(zip(cuts.tolist(), lengths, strict=False)):
+        rows += [[sequence, start, length, start, length, len(rows)]] * -(-length // 16)
+    assert plan[:, :6].tolist() == rows + [[0] * 5 + [spare] for spare in range(len(rows), len(plan))]

@@ -20,7 +20,7 @@ from triton.runtime.jit import DependenciesFinder
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Gluon is experimental, and a barrier misplaced by a new compiler gives wrong numbers rather than an error.
-PROVEN_ON_HOPPER = {(3, 6), (3, 8), (3, 9)}
+PROVEN_ON_HOPPER = {(3, 6), (3, 7), (3, 8), (3, 9)}
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 _AMD_WITH_MATRIX_CORES = re.compile(r"gfx(908|90a|942|950|1[1-9]\w\w)")  # CDNA, and RDNA 3 or later
 

@@ -48,6 +48,12 @@ def usable(device: torch.device) -> tuple[str, ...]:
     return names
 
 
+def for_inference(x: torch.Tensor) -> tuple[str, ...]:
+    """The backends for a step on `x` whose kernels have no gradient and launch a program for each row."""
+    suits = x.is_cuda and x.numel() > 0 and not (x.requires_grad and torch.is_grad_enabled())
+    return usable(x.device) if suits else ("torch",)
+
+
 def describe(device: torch.device | str) -> dict[str, str | None]:
     """Each backend, fastest first, with the reason why it cannot run on the device, or None if it can."""
     return {name: "; ".join(refusals(name, torch.device(device))) or None for name in NAMES}

@@ -10,7 +10,6 @@ from fuselane.ops.options import with_rank
 
 def narrow(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """As `fp8.narrow`."""
-    suits = x.is_cuda and is_plain((x, scale)) and x.ndim <= 4 and x.numel() > 0
-    if suits and not (x.requires_grad and torch.is_grad_enabled()) and "portable" in backends.usable(x.device):
+    if x.ndim <= 4 and is_plain((x, scale)) and "portable" in backends.for_inference(x):
         return backends.load("portable", "layers").to_fp8(with_rank(x, 4), scale, dtype).view(x.shape)
     return fp8.narrow(x, scale, dtype)

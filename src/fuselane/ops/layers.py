@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from fuselane.kernels.problems import Attention, Product, Rotation
@@ -11,16 +10,12 @@ from fuselane.ops.forms import Form, Fp8, Measuring
 
 
 def linear(product: Product) -> Tensor:
-    if _suits_kernels(product.x):
-        for name in backends.usable(product.x.device):
-            layers = backends.load(name, "layers")
-            if not layers.linear_refusals(product):
-                return layers.linear(product)
-    return torch_layers.linear(product)
+    candidates = (backends.load(name, "layers") for name in backends.for_inference(product.x))
+    return next(layers for layers in candidates if not layers.linear_refusals(product)).linear(product)
 
 
 def rotate(rotation: Rotation) -> Tensor:
-    if _suits_kernels(rotation.qkv) and "portable" in backends.usable(rotation.qkv.device):
+    if "portable" in backends.for_inference(rotation.qkv):
         return backends.load("portable", "layers").rotate(rotation)
     return torch_layers.rotate(rotation)
 
@@ -35,7 +30,7 @@ def attend(rotation: Rotation, problem: Attention, form: Form | None = None) -> 
         q_scale, k_scale, v_scale = form.scales_on(problem.q.device)
         rotation = replace(rotation, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
         problem = problem._replace(k_scale=k_scale, v_scale=v_scale)
-    if not isinstance(form, Measuring) and _suits_kernels(problem.q) and "hopper" in backends.usable(problem.q.device):
+    if not isinstance(form, Measuring) and "hopper" in backends.for_inference(problem.q):
         layers = backends.load("hopper", "layers")
         if layers.can_attend(problem):
             return layers.attend(rotation, problem)
@@ -43,7 +38,3 @@ def attend(rotation: Rotation, problem: Attention, form: Form | None = None) -> 
         problem = problem._replace(q_scale=rotation.q_scale, out_dtype=problem.q.dtype)
     run = form if isinstance(form, Measuring) else operators.run
     return run(problem._replace(q=rotate(rotation).view(problem.q.shape)))[0]
-
-
-def _suits_kernels(x: Tensor) -> bool:
-    return x.is_cuda and x.shape[0] > 0 and not (x.requires_grad and torch.is_grad_enabled())

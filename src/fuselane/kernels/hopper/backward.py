@@ -20,10 +20,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fuselane.kernels.hopper.channel import Stream, meet, open_channel, open_one_way, receive, release, reserve, send
 from fuselane.kernels.hopper.columns import SWIZZLED
-from fuselane.kernels.hopper.dialect import reinterpret
+from fuselane.kernels.hopper.dialect import mma_layout, reinterpret
 from fuselane.kernels.hopper.rows import Rows, corner, describe_rows, load_rows, store_rows
 from fuselane.kernels.hopper.sums import finish_sums, start_sums
-from fuselane.kernels.hopper.wide import mma_layout
 from fuselane.kernels.parts.options import (
     Options,
     Pairs,

@@ -48,6 +48,17 @@ def divide_work(
     _semantic.warp_specialize(partitions, [4] * others + sizes, [many] * others + [few] * len(sizes), _generator)
 
 
+@gluon.constexpr_function
+def depth(dtype: gl.dtype) -> int:
+    """The terms that one wgmma sums."""
+    return 256 // dtype.primitive_bitwidth
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int, dtype: gl.dtype = gl.float16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth(dtype)])
+
+
 @builtin
 def relabel(x: Any, layout: Any, _semantic: Any = None) -> Any:
     """`x` under another name for its layout. It does not compile if any element would have to move."""

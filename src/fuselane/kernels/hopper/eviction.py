@@ -5,9 +5,8 @@ queueing behind the next weights for microseconds.
 """
 
 import re
-from typing import Any
 
-import triton
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -48,17 +47,13 @@ def _with_hints(ptx: str) -> str:
 
 
 def _hint_marked_copies() -> None:
-    """Triton 3.6 has no word for the hint, so it is added to the PTX. Kernels without our comments stay as they are."""
-    earlier = triton.knobs.runtime.add_stages_inspection_hook
+    """Before 3.9 Triton has no word for the hint, so it is added to the PTX. Other kernels stay as they are.
 
-    def hook(backend: Any, stages: dict[str, Any], *settings: Any) -> None:
-        if make_ptx := stages.get("ptx"):
-            stages["ptx"] = lambda *source: _with_hints(make_ptx(*source))
-        if earlier is not None:
-            earlier(backend, stages, *settings)
-
-    triton.knobs.runtime.add_stages_inspection_hook = hook
+    Triton's own hook for its stages would change the cache key of every kernel in the process.
+    """
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *arguments: _with_hints(make_ptx(*arguments))
 
 
-if TRITON == (3, 6):  # from 3.7 on, a hook would change the cache key of every kernel in the process
+if not _NATIVE:
     _hint_marked_copies()

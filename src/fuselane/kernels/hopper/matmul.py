@@ -25,7 +25,7 @@ from fuselane.kernels.hopper.channel import (
     send,
     stages_for,
 )
-from fuselane.kernels.hopper.dialect import async_load, describe, relabel
+from fuselane.kernels.hopper.dialect import async_load, describe, mma_layout, relabel
 from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_weights, weight_ring, word_layout
 from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize, weight_unit
@@ -304,12 +304,11 @@ def _consume(
     TOKENS: gl.constexpr = WORK.tile_tokens
     CODEBOOK: gl.constexpr = WORK.codebook
     CODED: gl.constexpr = ring.matrix.dtype == gl.int32
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 256 // x.tiles.dtype.primitive_bitwidth])
     await_inputs()
     turn = 0
     for job in range(gl.program_id(0), _jobs(tokens, WORK), gl.num_programs(0)):
         first_token, first_row, first_chunk, end_chunk = _locate(tokens, WORK, job)
-        y = gl.zeros([ROWS, TOKENS], gl.float32, mma)
+        y = gl.zeros([ROWS, TOKENS], gl.float32, mma_layout(TOKENS, x.tiles.dtype))
         for _chunk in range(first_chunk, end_chunk):
             if CODED:
                 y = _add_codes(y, ring, x, turn, ME * ROWS, CODEBOOK)

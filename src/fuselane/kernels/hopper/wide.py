@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from fuselane.kernels.hopper.channel import Stream, receive, release
 from fuselane.kernels.hopper.columns import cut_out, holding, pick
-from fuselane.kernels.hopper.dialect import any_in_warp, relabel
+from fuselane.kernels.hopper.dialect import any_in_warp, depth, mma_layout, relabel
 from fuselane.kernels.hopper.recode import in_product_order
 from fuselane.kernels.parts.options import Options, Pairs, conclude, drop, score, softmax_scale
 from fuselane.kernels.parts.softmax import NO_PEAK, log_sum_exp, normalizer, weigh
@@ -55,17 +55,6 @@ class Sight(NamedTuple):
     window: Window
     clear_start: gl.tensor
     clear_end: gl.tensor
-
-
-@gluon.constexpr_function
-def depth(dtype: gl.dtype) -> int:
-    """The terms that one wgmma sums."""
-    return 256 // dtype.primitive_bitwidth
-
-
-@gluon.constexpr_function
-def mma_layout(columns: int, dtype: gl.dtype = gl.float16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth(dtype)])
 
 
 @gluon.constexpr_function

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fuselane.kernels.problems import Attention
-from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
+from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
 _L2_BYTES = 6 << 20  # for the keys and values of tiles that run together; their queries and outputs pass through too
 _LAST_TILES = tl.constexpr(132)  # enough for every processor of a large GPU
@@ -67,7 +67,8 @@ def _cut(problem: Attention, rows: int, pack: int, cached_keys: int) -> Tiling:
     blocks = q_rows * pack // rows + sequences + 2
     plan = problem.cu_seqlens_q.new_empty(blocks, _PLAN_FIELDS.value)
     lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.kv_lens
-    launch(_plan, -(-blocks // 8), q.device, plan, *lengths, blocks, sequences, q_rows, k_rows, rows, pack, 8, 1024)
+    programs = min(-(-blocks // 8), 2 * gpu_of(q.device).processors)  # each reads all the offsets
+    launch(_plan, programs, q.device, plan, *lengths, blocks, sequences, q_rows, k_rows, rows, pack, 8, 1024)
     return Tiling(blocks * packs, plan, extent)
 
 
@@ -103,8 +104,7 @@ def _plan(
     """
     admit_next_kernel()
     await_inputs()
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    row = plan + block * _PLAN_FIELDS
+    mine, step = tl.program_id(0) * BLOCKS, tl.num_programs(0) * BLOCKS
     rows_done, blocks_done = 0, 0
     for first in range(-1, sequences + 1, SEQUENCES):
         i = first + tl.arange(0, SEQUENCES)
@@ -119,14 +119,18 @@ def _plan(
             k_start, k_end = tl.zeros_like(i), tl.load(kv_lens + i, real, 0)
         count = tl.cdiv((q_end - q_start) * PACK, rows)
         end = blocks_done + tl.cumsum(count, 0)
-        owner = tl.sum((end[None, :] <= block[:, None]).to(tl.int32), 1)
-        here = (block >= blocks_done) & (owner < SEQUENCES)
         fields = i, q_start, q_end - q_start, k_start, clamp(k_end, k_start, k_rows) - k_start, end - count
-        for field in tl.static_range(6):
-            tl.store(row + field, tl.gather(fields[field], tl.minimum(owner, SEQUENCES - 1), 0), here)
+        for start in range(blocks_done + mine, tl.max(end), step):
+            block = start + tl.arange(0, BLOCKS)
+            owner = tl.sum((end[None, :] <= block[:, None]).to(tl.int32), 1)
+            for field in tl.static_range(6):
+                values = tl.gather(fields[field], tl.minimum(owner, SEQUENCES - 1), 0)
+                tl.store(plan + block * _PLAN_FIELDS + field, values, owner < SEQUENCES)
         rows_done, blocks_done = tl.max(q_end), tl.max(end)
-    for field in tl.static_range(6):  # a spare block is the first and only one of a sequence with no rows
-        tl.store(row + field, block if field == 5 else 0, (block >= blocks_done) & (block < blocks))
+    for start in range(blocks_done + mine, blocks, step):
+        spare = start + tl.arange(0, BLOCKS)  # each is the first and only block of a sequence with no rows
+        for field in tl.static_range(6):
+            tl.store(plan + spare * _PLAN_FIELDS + field, spare if field == 5 else 0, spare < blocks)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def normalize_to_fp8(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
 
 
 def _prepare(x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> Tensor:
-    block, tensors = triton.next_power_of_2(x.shape[1]), (x, *(norm or (None, None)), legible(out), scales)
+    block, tensors = triton.next_power_of_2(x.shape[1]), (x, *(norm or (None, None)), out, scales)
     launch(_normalize, len(x), x.device, *tensors, x.shape[1], block, num_warps=min(max(block // 512, 1), 16))
     return out
 
