@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from fuselane import ranks
-from fuselane.checkpoint import Checkpoint, Tokenizer
+from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments, memory
 from fuselane.engine.engine import Engine
+from fuselane.engine.prompts import Encoder
 from fuselane.engine.runner import TorchRunner
-from fuselane.engine.scoring import Pair, Score
+from fuselane.engine.scoring import Score
 from fuselane.engine.sequence import Sequence as Request
 from fuselane.engine.sequence import random_key
 from fuselane.engine.sharded import ShardedRunner
 from fuselane.engine.transcript import FinishReason, Transcript, finish, follow
-from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from fuselane.errors import ArgumentError, UnsupportedError
 from fuselane.model.cpu import pack_weights
 from fuselane.model.screen import Screen
 from fuselane.model.shard import WHOLE, Shard
@@ -88,6 +89,7 @@ class LLM:
         start = self._start_onnx if runtime == "onnx" else self._start_torch
         self.engine = start(model, weights, dtype, device, (max_context, cache_tokens))
         self.max_context, self.cache_tokens = self.engine.limits.max_context, self.engine.limits.cache_tokens
+        self._encoder = Encoder(self.config, self.tokenizer, self.max_context)
 
     def _start_torch(self, model: Any, weights: str | None, dtype: Any, device: Any, sizes: _Sizes) -> Engine:
         if is_export(model):
@@ -187,7 +189,7 @@ class LLM:
 
     def chat_prompt(self, conversation: Conversation) -> list[int]:
         """The prompt that `chat` would run, for `stream` or `score`."""
-        return self._tokenizer_for("chat").encode_chat(conversation)
+        return self._encoder.tokenizer_for("chat").encode_chat(conversation)
 
     def stream(
         self,
@@ -217,7 +219,7 @@ class LLM:
 
     def logits(self, token_id_lists: Iterable[Prompt] | Prompt) -> list[Tensor]:
         """For each prompt, fp32 logits [length, vocabulary] on the model's device. Row i predicts token i + 1."""
-        texts = self._encode("token_id_lists", token_id_lists, self.max_context)
+        texts = self._encoder.prompts("token_id_lists", token_id_lists, self.max_context)
         lengths, vocab = [len(text) for text in texts], self.config.vocab_size
         memory.require(sum(lengths) * vocab * 4, self.device, "the logits", "ask for fewer at a time, or use score")
         with memory.explained(self.device), progress("Reading", sum(lengths)) as advance:
@@ -233,7 +235,7 @@ class LLM:
     def score(self, context_continuation_pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
         """How likely each continuation is after its context. A pair is two texts, or two lists of token ids."""
         listed = arguments.items("pairs", context_continuation_pairs, "a list of (context, continuation) pairs")
-        pairs = [self._encode_pair(f"pairs[{i}]", pair) for i, pair in enumerate(listed)]
+        pairs = [self._encoder.pair(f"pairs[{i}]", pair) for i, pair in enumerate(listed)]
         with memory.explained(self.device):
             return self.engine.score(pairs)
 
@@ -251,8 +253,8 @@ class LLM:
         sampling = arguments.sampling(temperature, top_k, top_p)
         end_tokens = frozenset() if arguments.flag("ignore_eos", ignore_eos) else self.end_tokens
         if stops := arguments.stop_strings(stop):
-            end_tokens |= self._tokenizer_for("stop").special_ids(stops)  # they give no text to match
-        texts = self._encode("prompts", prompts, self.max_context - 1)
+            end_tokens |= self._encoder.tokenizer_for("stop").special_ids(stops)  # they give no text to match
+        texts = self._encoder.prompts("prompts", prompts, self.max_context - 1)
         budgets = arguments.each("max_new_tokens", max_new_tokens, len(texts))
         seeds = arguments.each("seed", seed, len(texts))
         if self._ranks is not None and sampling.temperature:  # left to themselves, ranks would draw differently
@@ -270,50 +272,5 @@ class LLM:
     def _warn_if_cut(self, transcripts: list[Transcript], max_new_tokens: Any) -> None:
         budgets = zip(transcripts, arguments.each("max_new_tokens", max_new_tokens, len(transcripts)), strict=True)
         if cut := sum(t.finish_reason == "length" and len(t.token_ids) < budget for t, budget in budgets):
-            message = f"{cut} of {len(transcripts)} completions ended short of max_new_tokens: {self._context()}"
-            warnings.warn(message, stacklevel=3)
-
-    def _encode(self, name: str, prompts: Any, longest: int) -> list[list[int]]:
-        listed = arguments.items(name, [prompts] if isinstance(prompts, str) else prompts, "a list of prompts")
-        listed = [listed] if listed and arguments.is_whole(listed[0]) else listed
-        labels = ["the prompt"] if len(listed) == 1 else [f"{name}[{i}]" for i in range(len(listed))]
-        if texts := {i: prompt for i, prompt in enumerate(listed) if isinstance(prompt, str) and prompt}:
-            for i, text in texts.items():
-                self._check_opening(labels[i], text)
-            for i, ids in zip(texts, self._tokenizer_for("text").encode_batch(list(texts.values())), strict=True):
-                listed[i] = ids
-        for i, (label, prompt) in enumerate(zip(labels, listed, strict=True)):
-            listed[i] = arguments.token_ids(label, [] if isinstance(prompt, str) else prompt, self.config.vocab_size)
-            self._check_length(label, len(listed[i]), longest)
-        return listed
-
-    def _encode_pair(self, name: str, pair: Any) -> Pair:
-        parts = arguments.items(name, pair, "a (context, continuation) pair")
-        if len(parts) != 2 or isinstance(parts[0], str) != isinstance(parts[1], str):
-            raise ArgumentTypeError(f"{name} is {pair!r:.80}; use two texts, or two lists of token ids")
-        if isinstance(parts[0], str):
-            self._check_opening(name, "".join(parts))
-            parts = list(self._tokenizer_for("text").encode_pair(*parts))
-        context = arguments.token_ids(f"the context of {name}", parts[0], self.config.vocab_size)
-        continuation = arguments.token_ids(f"the continuation of {name}", parts[1], self.config.vocab_size)
-        self._check_length(name, len(context) + len(continuation), self.max_context + 1)  # the last is only predicted
-        return tuple(context), tuple(continuation)
-
-    def _check_opening(self, name: str, text: str) -> None:
-        """Refuse a huge text without tokenizing all of it. Cutting a text changes only the tokens near the cut."""
-        size = max(16 * self.max_context, 1 << 17)
-        if len(text) > size and (count := len(self._tokenizer_for("text").encode(text[:size]))) > 2 * self.max_context:
-            raise ArgumentError(f"{name} has {count} tokens in its first {size} characters, but {self._context()}")
-
-    def _check_length(self, name: str, length: int, longest: int) -> None:
-        if length > longest:
-            raise ArgumentError(f"{name} has {length} tokens; shorten it to {longest}, as {self._context()}")
-
-    def _context(self) -> str:
-        advice = f" (max_context and cache_tokens can raise it to {self.config.max_context})"
-        return f"the context holds {self.max_context} tokens" + advice * (self.max_context < self.config.max_context)
-
-    def _tokenizer_for(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise UnsupportedError(f"{purpose} needs a tokenizer, and this model has none; work with token ids")
-        return self.tokenizer
+            message = f"{cut} of {len(transcripts)} completions ended short of max_new_tokens"
+            warnings.warn(f"{message}: {self._encoder.describe_context()}", stacklevel=3)
