@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor
@@ -174,26 +174,37 @@ class LLM:
             ignore_eos: Carry on past every end token.
         """
         transcripts = self._prepare(prompts, max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-        finish(self.engine, transcripts)
-        self._warn_if_cut(transcripts, max_new_tokens)
-        return [Completion("".join(t.pieces), t.token_ids, t.finish_reason or "length") for t in transcripts]
+        return self._complete(transcripts, max_new_tokens)
 
-    def chat(self, conversations: Iterable[Conversation] | Conversation, **options: Any) -> list[Completion]:
+    def chat(
+        self,
+        conversations: Iterable[Conversation] | Conversation,
+        *,
+        max_new_tokens: int | Sequence[int] = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+    ) -> list[Completion]:
         """The assistant's next turn in each conversation: a list of messages with a "role" and a "content".
 
-        A lone conversation counts as a list of one. The options are those of `generate`.
+        A lone conversation counts as a list of one. The options are those of `generate`. Unlike it, this starts on
+        the keys and values that earlier turns left in the cache.
         """
         listed = arguments.items("conversations", conversations, "a list of conversations, each a list of messages")
-        listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        return self.generate([self.chat_prompt(conversation) for conversation in listed], **options)
+        prompts = [self.chat_prompt(each) for each in ([listed] if _is_conversation(listed) else listed)]
+        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
+        return self._complete(self._prepare(prompts, *options, reuse=True), max_new_tokens)
 
     def chat_prompt(self, conversation: Conversation) -> list[int]:
-        """The prompt that `chat` would run, for `stream` or `score`."""
+        """The prompt that `chat` would run, for `generate` or `score`."""
         return self._encoder.tokenizer_for("chat").encode_chat(conversation)
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Conversation,
         *,
         max_new_tokens: int = 256,
         temperature: float = 0.0,
@@ -203,8 +214,12 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
     ) -> Generator[Any, None, None]:
-        """The text that `generate` would give, in pieces as it comes; token ids, if the model has no tokenizer."""
-        [transcript] = self._prepare([prompt], max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+        """The text that `generate` or `chat` would give, in pieces as it comes; token ids, if there is no tokenizer."""
+        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
+        if _is_conversation(prompt):
+            [transcript] = self._prepare([self.chat_prompt(prompt)], *options, reuse=True)
+        else:
+            [transcript] = self._prepare([prompt], *options)
         output: list[Any] = transcript.token_ids if self.tokenizer is None else transcript.pieces
 
         def pieces() -> Generator[Any, None, None]:
@@ -213,7 +228,7 @@ class LLM:
                 for _ in steps:
                     yield from output[sent:]
                     sent = len(output)
-            self._warn_if_cut([transcript], max_new_tokens)
+            self._warn_if_cut([transcript], max_new_tokens, stacklevel=3)
 
         return pieces()
 
@@ -249,6 +264,7 @@ class LLM:
         seed: Any,
         stop: Any,
         ignore_eos: Any,
+        reuse: bool = False,
     ) -> list[Transcript]:
         sampling = arguments.sampling(temperature, top_k, top_p)
         end_tokens = frozenset() if arguments.flag("ignore_eos", ignore_eos) else self.end_tokens
@@ -266,11 +282,20 @@ class LLM:
             number = None if number is None else arguments.whole("seed", number, None)
             keyed = sampling._replace(key=random_key(number, ids)) if sampling.temperature else sampling
             decoder = None if self.tokenizer is None else self.tokenizer.decoder(ids)
-            transcripts.append(Transcript(Request(ids, limit, keyed, end_tokens), decoder, stops))
+            transcripts.append(Transcript(Request(ids, limit, keyed, end_tokens, reuse), decoder, stops))
         return transcripts
 
-    def _warn_if_cut(self, transcripts: list[Transcript], max_new_tokens: Any) -> None:
+    def _complete(self, transcripts: list[Transcript], max_new_tokens: Any) -> list[Completion]:
+        finish(self.engine, transcripts)
+        self._warn_if_cut(transcripts, max_new_tokens, stacklevel=4)
+        return [Completion("".join(t.pieces), t.token_ids, t.finish_reason or "length") for t in transcripts]
+
+    def _warn_if_cut(self, transcripts: list[Transcript], max_new_tokens: Any, stacklevel: int) -> None:
         budgets = zip(transcripts, arguments.each("max_new_tokens", max_new_tokens, len(transcripts)), strict=True)
         if cut := sum(t.finish_reason == "length" and len(t.token_ids) < budget for t, budget in budgets):
             message = f"{cut} of {len(transcripts)} completions ended short of max_new_tokens"
-            warnings.warn(f"{message}: {self._encoder.describe_context()}", stacklevel=3)
+            warnings.warn(f"{message}: {self._encoder.describe_context()}", stacklevel=stacklevel)
+
+
+def _is_conversation(value: object) -> TypeGuard[Conversation]:
+    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)

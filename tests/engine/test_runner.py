@@ -8,6 +8,7 @@ import torch
 
 from fuselane import LLM
 from fuselane.engine.graphs import bucket
+from tests.engine.chats import computed, converse, watch
 from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -102,6 +103,25 @@ def test_preempted_rows_resume(load, assert_among_best, monkeypatch):
     monkeypatch.setattr(llm.engine.runner, "launch", lambda step: starts.extend(step.positions == 0) or launch(step))
     assert_among_best(prompts, generate(llm, prompts, 90))
     assert sum(starts) > len(prompts)
+
+
+@pytest.mark.parametrize("cache_tokens", [4096, 384], ids=["roomy", "evicting"])
+def test_chats_start_on_kept_pages(load, assert_among_best, cache_tokens):
+    llm, opening = load(cache_tokens=cache_tokens), "Both chats open with these words, which fill a page of the cache. "
+    steps = watch(llm)
+    prompts, completions = zip(*converse(llm, [opening + "Hi", opening + "Hello"], 4), strict=True)
+    assert_among_best(prompts, completions)
+    assert computed(steps) < 0.7 * sum(map(len, prompts))
+
+
+def test_one_token_after_kept_pages_is_a_decode_step(load, assert_among_best):
+    llm = load()
+    messages, steps = [{"role": "user", "content": "x" * 111}], watch(llm)
+    prompt = llm.chat_prompt(messages)
+    for _ in range(2):
+        steps.clear()
+        assert_among_best([prompt], [llm.chat(messages, max_new_tokens=8, ignore_eos=True)[0].token_ids])
+    assert [step.positions.tolist() for step in steps] == [[at] for at in range(128, 136)]
 
 
 def test_a_full_batch_of_full_contexts_fits_the_buffers(load, assert_among_best):

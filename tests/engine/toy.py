@@ -3,6 +3,7 @@
 import sys
 import zlib
 from contextlib import contextmanager
+from copy import deepcopy
 
 import numpy as np
 
@@ -60,6 +61,9 @@ def assert_idle(engine):
     assert scheduler.schedule() is None
     assert scheduler.pages.free == engine.limits.pages_for(engine.limits.cache_tokens)
     assert not engine._calls
+    pool, copy = scheduler.pages, deepcopy(scheduler.pages)
+    if pool.free <= 1000:  # each page is there once, kept or not
+        assert sorted(copy._take() for _ in range(pool.free)) == list(range(pool.free))
 
 
 @contextmanager

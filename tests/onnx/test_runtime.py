@@ -20,6 +20,7 @@ from fuselane.engine.limits import Limits
 from fuselane.onnx import cache, export, exporter
 from fuselane.onnx.passes import cut, passes
 from tests.bench.inline import run_inline
+from tests.engine.chats import converse
 from tests.tiny import save_tiny
 
 PROMPTS = Workload("", (1, 9, 70, 30, 2), ()).prompts(264)
@@ -69,6 +70,10 @@ def test_every_row_equals_its_solo_run(source, llm, requests, step_tokens, cache
         completions = llm.generate(prompts, max_new_tokens=budgets, ignore_eos=True)
     assert tuple(len(completion.token_ids) for completion in completions) == budgets
     check_greedy(source[1], prompts, completions)
+
+
+def test_chats_equal_torch_though_no_page_is_kept(source, llm):
+    assert converse(llm, ["Hi", "Hello"], 3) == converse(LLM(source[0], device="cpu"), ["Hi", "Hello"], 3)
 
 
 @given(st.lists(st.tuples(*map(st.sampled_from, ([0, 0, 1, 7], [1, 1, 2, 50, 129], [1, 8, 400]))), min_size=1))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from fuselane import LLM, FuselaneError, ranks, torchrun
 from fuselane.cli import console, main
 from fuselane.engine import memory, runner
+from tests.engine.chats import computed, converse, watch
 from tests.model.forward import random_rows, tensors
 
 ROWS = random_rows(19, 5, 40, 1)
@@ -51,6 +52,13 @@ def crowded(folder):
     budgets = [8, 9, 1, 12, 4, 3]
     scores = llm.score([("Two and two", " make four"), ("Two and two", " make five")])
     return first, tokens(llm, rows, max_new_tokens=budgets, seed=3, **SAMPLED), [score.logprob for score in scores]
+
+
+def chats(folder):
+    """Two conversations in a cache that cannot keep both to their end, and the tokens that were computed."""
+    llm = LLM(folder, device="cpu", cache_tokens=208)
+    steps = watch(llm)
+    return converse(llm, ["Hi", "Hello"], 3, seed=4, **SAMPLED), computed(steps)
 
 
 def unalike(folder):

@@ -27,6 +27,10 @@ def test_ranks_schedule_stream_and_score_as_one_process(tiny, count):
     assert results(count, jobs.crowded, tiny) == [(*expected, pytest.approx(scores, abs=1e-4))] * count
 
 
+def test_ranks_reuse_the_same_pages_as_one_process(tiny):
+    assert results(2, jobs.chats, tiny) == [jobs.chats(tiny)] * 2
+
+
 def test_unalike_ranks_take_the_smaller_cache_and_the_same_tokens(tiny, alone, monkeypatch):
     first, second = results(2, jobs.unalike, tiny)
     assert first == second

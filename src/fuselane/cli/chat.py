@@ -50,7 +50,7 @@ def chat(
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            with closing(llm.stream(llm.chat_prompt(asked), **settings)) as pieces:
+            with closing(llm.stream(asked, **settings)) as pieces:
                 messages = [*asked, {"role": "assistant", "content": print_stream(pieces)}]
         except (ArgumentError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():  # a script's later lines count on this turn

@@ -11,6 +11,7 @@ class Limits:
     cache_tokens: int  # tokens of all running sequences
     page_size: int
     step_tokens: int  # tokens of one forward pass; a longer prompt takes several
+    kept_tokens: int = 0  # tokens of finished chats that the cache may grow to keep; with 0, none are ever reused
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -13,6 +13,7 @@ from fuselane.ops.device import free_memory
 from fuselane.ranks import Ranks
 
 _MOST_SLOTS = 1 << 30  # slots are int32
+_KEPT_ON_CPU = 8192  # tokens. A CPU's cache takes memory as it fills, so old chats must not fill it.
 
 
 def plan_limits(
@@ -29,8 +30,9 @@ def plan_limits(
 ) -> Limits:
     """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
 
-    A cache that is not `paged` keeps a row a sequence, with room to spare, and is allowed twice the memory. With
-    `ranks`, the config and the weights are this rank's shard, and all of them get the limits of the tightest.
+    A cache that is not `paged` keeps a row a sequence, with room to spare, is allowed twice the memory, and keeps
+    no finished chat. With `ranks`, the config and the weights are this rank's shard, and all of them get the limits of
+    the tightest.
     """
     check_limits(config, max_context, cache_tokens)
     page_size, step_tokens, share = (64, 4096, 0.75) if device.type == "cuda" else (16, 512, 0.5)
@@ -58,7 +60,8 @@ def plan_limits(
         )
     if ranks is not None:
         tokens, step_tokens = min(ranks.gather("tokens", tokens)), min(ranks.gather("step_tokens", step_tokens))
-    return Limits(min(context, tokens), tokens, page_size, step_tokens)
+    kept = 0 if not paged else tokens if device.type == "cuda" else _KEPT_ON_CPU
+    return Limits(min(context, tokens), tokens, page_size, step_tokens, kept)
 
 
 def can_spare(

@@ -68,7 +68,7 @@ class Scheduler:
         running = []
         for sequence in self._running:
             if sequence.done or sequence.length == sequence.limit:
-                self.pages.close_lane(sequence.lane)
+                self._release(sequence)
             else:
                 running.append(sequence)
         self._running = running
@@ -83,14 +83,22 @@ class Scheduler:
             return False
         sequence = self._waiting.popleft()
         sequence.lane = self.pages.open_lane()
+        if self._reuses(sequence):  # the last token always runs, as its logits are needed
+            sequence.cached = self.pages.resume(sequence.lane, sequence.tokens[:-1])
         self._running.append(sequence)
         return True
 
     def _preempt(self) -> None:
         sequence = self._running.pop()
-        self.pages.close_lane(sequence.lane)
+        self._release(sequence)
         sequence.cached = 0
         self._waiting.appendleft(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pages.close_lane(sequence.lane, sequence.tokens[: sequence.cached] if self._reuses(sequence) else None)
+
+    def _reuses(self, sequence: Sequence) -> bool:
+        return sequence.reuses and self.limits.kept_tokens > 0
 
     def _plan(self, sequences: list[Sequence], counts: list[int]) -> Step:
         token_ids, kv_lens, lanes, answered = [], [], [], 0

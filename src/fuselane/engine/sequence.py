@@ -29,6 +29,7 @@ class Sequence:
     limit: int  # the length at which it ends
     sampling: Sampling = field(default=Sampling())
     end_tokens: frozenset[int] = frozenset()
+    reuses: bool = False  # whether it may start on kept pages, and leaves its own to be kept
     done: bool = False  # any thread may set this, to cancel
     news: list["Sequence"] = field(default_factory=list, repr=False)  # shared by a call: who has gained a token
     prompt_length: int = field(init=False)
