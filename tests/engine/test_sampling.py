@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,19 @@ def test_selection_equals_a_sort(device, dtype, spread, centre):
 
     assert kept(torch.ones(1000, device=device), ks) == [(probabilities(logits, 1, k, None) > 0).tolist() for k in ks]
     assert kept(logits.float().softmax(0), ps) == [(probabilities(logits, 1, None, p) > 0).tolist() for p in ps]
+
+
+@dtypes
+@pytest.mark.parametrize("cut", [sampling._cut_by_sorting, sampling._cut_by_histogram])
+def test_both_cuts_keep_the_tokens_of_the_definition(dtype, cut):
+    logits = (torch.randn(384) * 3).to(dtype)
+    logits[:100], logits[-9:] = logits[:100].round(), -torch.inf  # ties, and padding
+    limits = list(itertools.product([2, 7, 50, 380, 5000, None], [1e-20, 0.3, 0.9, 0.99, None]))
+    top_k, top_p = torch.tensor([[k or torch.inf, p or torch.inf] for k, p in limits]).T.contiguous()
+    weights = (logits.float() / 1.5).softmax(0).repeat(len(limits), 1)
+    cut(weights, logits.repeat(len(limits), 1), top_k, top_p)
+    expected = torch.stack([probabilities(logits, 1.5, k, p) for k, p in limits])
+    torch.testing.assert_close(weights / weights.sum(1, keepdim=True), expected.float(), atol=0, rtol=1e-5)
 
 
 @devices

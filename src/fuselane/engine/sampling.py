@@ -1,4 +1,4 @@
-"""Choosing each row's next token on the device, with no sort and nothing read back, so that a CUDA graph can hold it.
+"""Choosing each row's next token on the device. A GPU sorts nothing and reads nothing back, so a graph can hold it.
 
 torch gives a whole row of a reduction to one block of threads, which is slow for a vocabulary. Everything here goes in
 two stages instead: within blocks of tokens, then across them.
@@ -61,12 +61,7 @@ def sample(
     peak = logits.unflatten(1, (-1, _BLOCK)).amax(2).amax(1, keepdim=True)
     weights = (logits - peak.float()).div_(temperature[:, None]).exp_()
     if top_k is not None or top_p is not None:
-        ranks = _ranks(logits)
-        if top_k is not None:
-            weights *= _leading(ranks, weights.new_ones(()).expand_as(weights), top_k[:, None])
-        if top_p is not None:
-            total = weights.unflatten(1, (-1, _BLOCK)).sum(2).sum(1, keepdim=True)
-            weights *= _leading(ranks, weights, top_p[:, None] * total)
+        (_cut_by_sorting if logits.is_cpu else _cut_by_histogram)(weights, logits, top_k, top_p)
     _draw(weights.unflatten(1, (-1, _BLOCK)), counters, out)
     if greedy is not None:
         out.copy_(torch.where(greedy.bool(), first_largest(logits, torch.empty_like(out)), out))
@@ -75,6 +70,29 @@ def sample(
 def _whole_blocks(logits: Tensor) -> Tensor:
     missing = -logits.shape[1] % _BLOCK
     return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
+
+
+def _cut_by_sorting(weights: Tensor, logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> None:
+    """Zero the `weights` of the tokens that top-k and top-p leave out. Only those that could stay are sorted."""
+    ks, ps = ([np.inf] * len(logits) if limit is None else limit.tolist() for limit in (top_k, top_p))
+    for mass, scores, k, p in zip(weights.numpy(), logits.float().numpy(), ks, ps, strict=True):
+        if k < len(scores):
+            mass *= scores >= np.partition(scores, -int(k))[-int(k)]
+        if p < 1 and (total := float(mass.sum())) > 0:  # not so for NaN
+            # The others weigh under 1 - p in all. Weights rise with scores, so the two sorts pair up.
+            likely = np.flatnonzero(mass >= (1 - p) * total / (2 * len(mass)))
+            running = np.sort(mass[likely])[::-1].cumsum(dtype=np.float64)
+            mass *= scores >= np.sort(scores[likely])[-1 - running[:-1].searchsorted(p * total)]
+
+
+def _cut_by_histogram(weights: Tensor, logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> None:
+    """The same, in shapes that no value changes."""
+    ranks = _ranks(logits)
+    if top_k is not None:
+        weights *= _leading(ranks, weights.new_ones(()).expand_as(weights), top_k[:, None])
+    if top_p is not None:
+        total = weights.unflatten(1, (-1, _BLOCK)).sum(2).sum(1, keepdim=True)
+        weights *= _leading(ranks, weights, top_p[:, None] * total)
 
 
 def _ranks(logits: Tensor) -> list[Tensor]:
