@@ -1,5 +1,6 @@
 """fuselane installed outside the checkout, with the dependencies that it declares and no others."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,9 +10,11 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 from tests.manual import README, ROOT, blocks, commands
+from tests.tiny import BOS, save_tiny
 
 PIP = sys.executable, "-m", "pip", "--quiet"
 
@@ -78,7 +81,7 @@ for line in {lines}:
     assert advice == ["onnx_ir onnxruntime onnxscript"] * 3 + ["lm_eval accelerate", "matplotlib"]
 
 
-def test_a_git_url_installs_every_module_and_the_command(tmp_path):
+def test_a_git_url_installs_every_module_and_generates(tmp_path):
     git = "git", "--git-dir", tmp_path / "repository", "--work-tree", ROOT, "-c", "user.name=a", "-c", "user.email=a"
     for step in "init", "add --all", "commit --no-gpg-sign --no-verify --message=all":
         subprocess.run([*git, *step.split()], cwd=ROOT, check=True, capture_output=True)
@@ -88,7 +91,14 @@ def test_a_git_url_installs_every_module_and_the_command(tmp_path):
         return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*.py")}
 
     assert modules(environment.packages / "fuselane") == modules(ROOT / "src" / "fuselane")
-    assert "generate" in environment.run("fuselane", "--help").stdout
+
+    reference, prompts = save_tiny(tmp_path / "model"), ["Hi", "Why is the sky blue?"]
+    flags = [word for prompt in prompts for word in ("-p", prompt)] + ["--max-new-tokens", "8", "--device", "cpu"]
+    lines = environment.run("fuselane", "generate", tmp_path / "model", *flags, "--json").stdout.splitlines()
+    for prompt, line in zip(prompts, lines, strict=True):
+        ids = torch.tensor([[BOS, *prompt.encode()]])
+        expected = reference.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+        assert json.loads(line)["token_ids"] == expected.tolist()
 
 
 def test_importing_loads_no_heavy_library(from_wheel):
