@@ -22,7 +22,11 @@ def group_size(inputs: int, block: int) -> int:
 
 
 def matrix_bytes(outputs: int, inputs: int) -> int:
-    return outputs * (inputs // 2 + inputs // group_size(inputs, NF4_BLOCK) * torch.float32.itemsize)
+    return packed_bytes(outputs, inputs, group_size(inputs, NF4_BLOCK))
+
+
+def packed_bytes(outputs: int, inputs: int, size: int) -> int:
+    return outputs * -(-inputs // size) * (size // 2 + torch.float32.itemsize)
 
 
 def by_group(scales: Tensor, outputs: int, inputs: int, block: int) -> tuple[Tensor, int]:

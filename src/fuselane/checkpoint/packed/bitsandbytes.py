@@ -14,7 +14,7 @@ from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.codebooks import CODEBOOKS, levels
 from fuselane.kernels.problems import Int4Weight
-from fuselane.model import codebook, int4
+from fuselane.model import codebook
 
 _STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in CODEBOOKS}
 # For the sake of sharded training, the codes' bytes may be stored as any of these. Each is given with its size.
@@ -61,8 +61,7 @@ class Bitsandbytes(Scheme):
         if state.nested_block:
             specs["weight.nested_absmax"] = Spec((-(-blocks // state.nested_block),), _SINGLE)
             specs["weight.nested_quant_map"] = Spec((256,), _SINGLE)
-        # A group's fp32 scale takes what INT4's 16-bit scale and zero point do.
-        return Layout(specs, lambda part, _: int4.packed_bytes(*part.shape, part.int4_group(group), torch.float16))
+        return Layout(specs, lambda part, _: codebook.packed_bytes(*part.shape, part.int4_group(group)))
 
     def read(
         self, module: str, tensors: Mapping[str, Tensor], part: Part, dtype: torch.dtype, device: torch.device
