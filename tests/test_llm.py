@@ -236,6 +236,8 @@ def test_a_model_without_a_tokenizer_works_on_ids(saved):
         ({"prompts": [[1, 2.0]]}, ArgumentTypeError, "token 1 of the prompt is 2.0"),
         ({"prompts": ["a", None]}, ArgumentTypeError, r"prompts\[1\] is None"),
         ({"prompts": [b"a"]}, ArgumentTypeError, "text or a list of token ids"),
+        ({"prompts": [{"role": "user", "content": "Hi"}]}, ArgumentTypeError, "chat messages; use chat"),
+        ({"prompts": ["a", [{"role": "user", "content": "Hi"}]]}, ArgumentTypeError, "chat messages; use chat"),
         ({"prompts": None}, ArgumentTypeError, "prompts is None"),
         ({"max_new_tokens": 0}, ArgumentError, "max_new_tokens is 0"),
         ({"max_new_tokens": 1.5}, ArgumentTypeError, "max_new_tokens is 1.5"),
@@ -307,7 +309,7 @@ def test_smollm2_equals_transformers():
         expected.append(Completion(tokenizer.decode(ids, skip_special_tokens=True), ids, reason))
     assert llm.generate(texts, max_new_tokens=12) == expected
     assert llm.generate(texts[::-1], max_new_tokens=12) == expected[::-1]
-    assert "".join(llm.stream(llm.chat_prompt(question), max_new_tokens=12)) == expected[2].text
+    assert "".join(llm.stream(question, max_new_tokens=12)) == expected[2].text
     assert expected[2].finish_reason == "stop"
 
 

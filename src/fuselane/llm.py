@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Self, TypeGuard
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from fuselane import ranks
 from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments, memory
 from fuselane.engine.engine import Engine
-from fuselane.engine.prompts import Encoder
+from fuselane.engine.prompts import Conversation, Encoder, is_conversation
 from fuselane.engine.runner import TorchRunner
 from fuselane.engine.scoring import Score
 from fuselane.engine.sequence import Sequence as Request
@@ -31,7 +31,6 @@ from fuselane.progress import progress
 from fuselane.quantize import llama as fp8
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
 _Sizes = tuple[int | None, int | None]  # max_context and cache_tokens
 
 
@@ -194,7 +193,7 @@ class LLM:
         the keys and values that earlier turns left in the cache.
         """
         listed = arguments.items("conversations", conversations, "a list of conversations, each a list of messages")
-        prompts = [self.chat_prompt(each) for each in ([listed] if _is_conversation(listed) else listed)]
+        prompts = [self.chat_prompt(each) for each in ([listed] if is_conversation(listed) else listed)]
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
         return self._complete(self._prepare(prompts, *options, reuse=True), max_new_tokens)
 
@@ -216,7 +215,7 @@ class LLM:
     ) -> Generator[Any, None, None]:
         """The text that `generate` or `chat` would give, in pieces as it comes; token ids, if there is no tokenizer."""
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
-        if _is_conversation(prompt):
+        if is_conversation(prompt):
             [transcript] = self._prepare([self.chat_prompt(prompt)], *options, reuse=True)
         else:
             [transcript] = self._prepare([prompt], *options)
@@ -295,7 +294,3 @@ class LLM:
         if cut := sum(t.finish_reason == "length" and len(t.token_ids) < budget for t, budget in budgets):
             message = f"{cut} of {len(transcripts)} completions ended short of max_new_tokens"
             warnings.warn(f"{message}: {self._encoder.describe_context()}", stacklevel=stacklevel)
-
-
-def _is_conversation(value: object) -> TypeGuard[Conversation]:
-    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)

@@ -1,13 +1,20 @@
 """From what users pass as prompts to token ids that a model can take."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from fuselane.checkpoint import Tokenizer
 from fuselane.engine import arguments
 from fuselane.engine.scoring import Pair
 from fuselane.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from fuselane.model.config import ModelConfig
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def is_conversation(value: object) -> TypeGuard[Conversation]:
+    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +26,8 @@ class Encoder:
     def prompts(self, name: str, prompts: Any, longest: int) -> list[list[int]]:
         listed = arguments.items(name, [prompts] if isinstance(prompts, str) else prompts, "a list of prompts")
         listed = [listed] if listed and arguments.is_whole(listed[0]) else listed
+        if any(map(is_conversation, [listed, *listed])):
+            raise ArgumentTypeError(f"{name} holds chat messages; use chat, or chat_prompt for a conversation's ids")
         labels = ["the prompt"] if len(listed) == 1 else [f"{name}[{i}]" for i in range(len(listed))]
         if texts := {i: prompt for i, prompt in enumerate(listed) if isinstance(prompt, str) and prompt}:
             for i, text in texts.items():
