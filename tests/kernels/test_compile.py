@@ -1,5 +1,6 @@
 """Every kernel compiles for an H100, fits it and uses its tensor cores. No GPU is needed."""
 
+import os
 import re
 import subprocess
 import sys
@@ -198,6 +199,15 @@ def test_a_cache_key_does_not_depend_on_what_was_launched_before():
     code = "from fuselane.kernels.portable import pointwise as p; p.{}.cache_key; print(p._normalize.cache_key)"
     keys = {subprocess.check_output([sys.executable, "-c", code.format(first)]) for first in ("_normalize", "_rotate")}
     assert len(keys) == 1
+
+
+def test_compiling_prints_nothing_even_at_exit(tmp_path):
+    code = (
+        "from tests.kernels.test_compile import *\n"
+        "compile_all(backends.load('hopper', 'layers').linear, product(2, 512, 64, None, torch.float16))"
+    )
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT, env=environment) == b""
 
 
 def test_pointwise_steps():

@@ -1,5 +1,6 @@
 """Gluon under one set of names, whatever the Triton version, and host descriptors for the copy engine (TMA)."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -32,6 +33,10 @@ else:
 
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if TRITON >= (3, 9) else "_reinterpret")
 
+if TRITON == (3, 9):
+    # Its compiler holds this class for good. Python empties at exit only the modules that are still held too, and the
+    # rest would be printed as a page of leaks.
+    gl.BlockedLayout.modules = [module for name, module in sys.modules.copy().items() if name.startswith("triton.")]
 
 # By the number of consumers: a thread's registers at launch, then a consumer's and a helper's.
 REGISTERS = {2: (168, 232, 40), 3: (128, 160, 32), 4: (96, 112, 32)}

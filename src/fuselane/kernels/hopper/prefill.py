@@ -30,17 +30,18 @@ from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
 from fuselane.kernels.problems import Attention
 from fuselane.kernels.toolchain import TRITON, admit_next_kernel, await_inputs, gpu_of, launch
 
-_HOLDS = TRITON < (3, 9)  # later ones bring ptxas 13, which copies held queries before every product, and so spills
+# From 3.9 Triton brings ptxas 13, which keeps wgmma's operands out of the first 24 registers. That leaves fewer.
+_HELD = {64: 64, 128: 128, 192: 192} if TRITON < (3, 9) else {64: 32, 128: 64, 192: 0}
 # By the largest head size that each serves, the end of a Shape. Shared memory and registers allow little more.
 _SETTINGS = {
-    64: (4, 64, _HOLDS, 3, 8, 8),
-    128: (3, 64, _HOLDS, 2, 4, 4),
-    192: (2, 64, _HOLDS, 2, 3, 2),
-    256: (2, 64, False, 1, 2, 2),
+    64: (4, 64, _HELD[64], 3, 8, 8),
+    128: (3, 64, _HELD[128], 2, 4, 4),
+    192: (2, 64, _HELD[192], 2, 3, 2),
+    256: (2, 64, 0, 1, 2, 2),
 }
-_LONG_BLOCKS = 3, 128, False, 2, 2, 2
-_FP8_BLOCKS = 3, 128, False, 2, 2, 4
-_WIDENED_BLOCKS = 3, 64, _HOLDS, 2, 2, 2
+_LONG_BLOCKS = 3, 128, 0, 2, 2, 2
+_FP8_BLOCKS = 3, 128, 0, 2, 2, 4
+_WIDENED_BLOCKS = 3, 64, _HELD[128], 2, 2, 2
 _BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
 _RAW_STAGES = gl.constexpr(2)
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of the producer
@@ -50,8 +51,9 @@ _NOTES = gl.constexpr(len(Tile._fields) + 3)
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, table, group = problem.q, problem.k, problem.v, problem.page_table, problem.group
     pack = min(group & -group, 16)  # boxes are powers of two
-    settings = _settings(problem)
-    shape = Shape(q.shape[3] + -q.shape[3] % 16, v.shape[3] + -v.shape[3] % 16, pack, problem.page, *settings)
+    dim, value_dim = (x.shape[3] + -x.shape[3] % 16 for x in (q, v))
+    consumers, keys, held, *stages = _settings(problem)
+    shape = Shape(dim, value_dim, pack, problem.page, consumers, keys, min(held, dim), *stages)
     box_keys, processors = min(problem.page or shape.keys, shape.keys), gpu_of(q.device).processors
     groups = min(range(1, shape.consumers + 1), key=lambda groups: _duration(problem, pack, groups, processors))
     tiles, plan, extent = cut(problem, 64 * groups, pack)
@@ -73,7 +75,7 @@ def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     return out, lse
 
 
-def _settings(problem: Attention) -> tuple[int, int, bool, int, int, int]:
+def _settings(problem: Attention) -> tuple[int, ...]:
     """Long blocks save instructions, but waste more on a diagonal, and leave no registers for options or pages."""
     if problem.k_scale is not None:
         return _FP8_BLOCKS if problem.q_scale is not None else _WIDENED_BLOCKS

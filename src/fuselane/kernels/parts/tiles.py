@@ -142,13 +142,16 @@ def _longest_first(
     A group has `cached` keys, or up to thrice that where columns are so long that their queries hardly count. The last
     group is larger. A small one would leave its longest tiles running alone.
     """
-    thirds = 3 * cached // tl.maximum(keys, 1)
-    together = clamp(tl.maximum(thirds // 3, tl.minimum(thirds, 4)), 1, columns)
-    last = tl.maximum(columns - tl.maximum(together, _LAST_TILES // blocks), 0) // together * together
-    first = tl.minimum(index // (together * blocks) * together, last)
-    index -= first * blocks
-    width = tl.where(first == last, columns - last, together)
-    return first + index % width, blocks - 1 - index // width
+    column, block = index, index * 0
+    if blocks > 1:  # a short sequence is over in less time than these divisions take
+        thirds = 3 * cached // tl.maximum(keys, 1)
+        together = clamp(tl.maximum(thirds // 3, tl.minimum(thirds, 4)), 1, columns)
+        last = tl.maximum(columns - tl.maximum(together, _LAST_TILES // blocks), 0) // together * together
+        first = tl.minimum(index // (together * blocks) * together, last)
+        index -= first * blocks
+        width = tl.where(first == last, columns - last, together)
+        column, block = first + index % width, blocks - 1 - index // width
+    return column, block
 
 
 @triton.jit
