@@ -10,6 +10,8 @@ from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Llama
 from fuselane.model.shard import Summed
 
+_MOST_SCORES = 1 << 25  # held at once
+
 
 class WrongResultError(FuselaneError):
     """An engine's answer differs from the reference, so its speed means nothing."""
@@ -56,6 +58,11 @@ def attend(
     return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
 
 
+def in_pieces(positions: Tensor, heads: int, keys: int) -> tuple[Tensor, ...]:
+    """As many queries at a time as `attend` should be given."""
+    return positions.split(max(1, _MOST_SCORES // (heads * keys)))
+
+
 def project(x: Tensor, linear: Linear | Unfused) -> Tensor:
     if isinstance(linear, Unfused):
         first, rest = project(x, linear.first), project(x, linear.rest)
@@ -82,10 +89,14 @@ def logits(model: Llama, token_ids: list[int], last: int) -> Tensor:
         heads = project(x, layer.qkv).unflatten(1, (-1, config.head_dim))
         q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads], 1)
         q, k = turn(q, layer.q_norm), turn(k, layer.k_norm)
-        attended = torch.cat([attend(q[rows], k, v, rows, layer.window) for rows in positions.split(512)])
-        x += project(attended.flatten(1), layer.output)
+        first = len(x) - last if layer is model.layers[-1] else 0  # after that layer, no token affects another
+        x, end, attended = x[first:], first, []
+        for rows in in_pieces(positions[first:], config.heads, len(k)):
+            end += len(rows)
+            attended.append(attend(q[rows], k[:end], v[:end], rows, layer.window))
+        x += project(torch.cat(attended).flatten(1), layer.output)
         x += project(project(x, layer.gate_up), layer.down)
-    return project(x[-last:], model.head)
+    return project(x, model.head)
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -9,8 +9,6 @@ from torch import Tensor
 from fuselane.bench import reference
 from fuselane.bench.attention.cases import Case, Inputs
 
-_MOST_SCORES = 1 << 25  # held at once
-
 
 @torch.no_grad()
 def output(case: Case, inputs: Inputs, out: Tensor) -> None:
@@ -45,7 +43,7 @@ def gradients(case: Case, inputs: Inputs, d_out: Tensor, found: Sequence[Tensor]
 def _differentiate(case: Case, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, d_out: Tensor) -> Sequence[Tensor]:
     leaves = [x.requires_grad_() for x in (q, k, v)]
     totals = [torch.zeros_like(x) for x in leaves]
-    for rows in torch.arange(len(q), device=q.device).split(max(1, _MOST_SCORES // (len(k) * q.shape[1]))):
+    for rows in reference.in_pieces(torch.arange(len(q), device=q.device), q.shape[1], len(k)):
         some_bias = None if bias is None else bias[:, rows]
         out = reference.attend(q[rows], k, v, rows if case.causal else None, case.window, some_bias)
         for total, part in zip(totals, torch.autograd.grad(out, leaves, d_out[rows]), strict=True):
