@@ -11,6 +11,7 @@ from fuselane.bench import memory
 from fuselane.checkpoint import Checkpoint
 from fuselane.cli import main
 from fuselane.errors import CheckpointError, NotFoundError, OutOfMemoryError
+from tests.bench.inline import run_inline
 
 
 def test_a_tokenizers_own_code_is_not_run(saved):
@@ -21,6 +22,19 @@ def test_a_tokenizers_own_code_is_not_run(saved):
     with pytest.raises(CheckpointError, match="did not convert"):
         LLM(saved.path)
     assert not (saved.path / "ran").exists()
+
+
+def test_a_peer_runs_no_code_of_the_checkpoints_even_if_it_is_trusted(saved, capsys, monkeypatch):
+    run_inline(monkeypatch)
+    (saved.path / "custom_generate").mkdir()
+    for name in "mine.py", "custom_generate/generate.py":
+        (saved.path / name).write_text(f"open({str(saved.path / 'ran')!r}, 'w')")
+    saved.edit(auto_map={"AutoConfig": "mine.Mine"})
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "e2e", str(saved.path), "--trust", *"--engine transformers -d cpu -b 1 -s 4 -g 1".split()])
+    assert not (saved.path / "ran").exists()
+    assert stop.value.code == 0
+    assert "--trust changes nothing" in capsys.readouterr().err
 
 
 def test_a_chat_template_cannot_reach_python(saved):

@@ -91,13 +91,13 @@ def e2e(
     graph = _graph(onnx_model_path)
     usual = [] if benchmark_type is None else [bench_script.engine(benchmark_type, graph, dtype, device)]
     names = engines.choose([*([*usual, *(engine or [])] or ["fuselane"]), *(peer or [])])
-    bench_script.open_hub(auth, cache_dir)
+    bench_script.open_hub(auth, trust, cache_dir)
     source, checkpoint = _checkpoint(bench_script.model(model, model_name, hf_dir_path), random)
     where = _place(names, runtime, dtype, device, checkpoint)
     setup = engines.Setup(source, checkpoint, *where, weights, cache_tokens, runtime, temperature, seed)
     # As in the script, PyTorch ignores the flag for sharing: its cache has no other form.
     share_buffers = use_buffer_share and (graph is not None or benchmark_type is None)
-    setup = replace(setup, trust_remote_code=trust, graph=graph, share_buffers=share_buffers)
+    setup = replace(setup, graph=graph, share_buffers=share_buffers)
     engines.check(names, setup)
 
     is_sweep = any([batch_sizes, prompt_lengths, generation_length, ragged, prompts_file, benchmark_type])

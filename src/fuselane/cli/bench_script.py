@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from fuselane.cli.console import report
 from fuselane.errors import ArgumentError
 
 _TYPE = "pt-eager, pt-compile or ort: sweep that engine in place of fuselane, and write the script's CSV file."
@@ -16,7 +17,7 @@ Folder = Annotated[str | None, Option("--hf-dir-path", help="A folder, which tak
 Precision = Annotated[str | None, Option("--precision", "-p", help="int4, int8, fp16 or fp32: weights and dtype.")]
 DeviceId = Annotated[int | None, Option("--device-id", "-id", min=0, help="Which GPU.")]
 Auth = Annotated[bool, Option("--auth", "-a", help="Insist on a hub token. One that is saved is always sent.")]
-Trust = Annotated[bool, Option("--trust", "-t", help="Let transformers and vLLM run a checkpoint's own code.")]
+Trust = Annotated[bool, Option("--trust", "-t", help="Only warns: a checkpoint's own code is never run.")]
 CacheDir = Annotated[Path | None, Option("--cache-dir", "-c", help="Keep downloads here, not in the hub's cache.")]
 BufferShare = Annotated[
     bool, Option("--use_buffer_share", "--use-buffer-share", help="Give the engine onnxruntime a cache that stays put.")
@@ -74,8 +75,10 @@ def engine(benchmark_type: str, graph: str | None, dtype: str | None, device: st
     return known[benchmark_type]
 
 
-def open_hub(auth: bool, cache_dir: Path | None) -> None:
+def open_hub(auth: bool, trust: bool, cache_dir: Path | None) -> None:
     """Only this process downloads. The engines are given the folder."""
+    if trust:
+        report("warning", "--trust changes nothing: no engine runs a checkpoint's own code")
     if auth or cache_dir is not None:
         from huggingface_hub import constants, get_token
 

@@ -33,7 +33,6 @@ class Setup:
     temperature: float = 0.0
     seed: int = 0
     longest: int | None = None  # the context that the workloads need
-    trust_remote_code: bool = False  # for transformers and vLLM
     graph: str | None = None  # for onnxruntime: a model file. For fuselane on ONNX Runtime: an exported folder.
     share_buffers: bool = False  # for onnxruntime
     scratch: str = ""  # a folder that lasts as long as the engine

@@ -86,7 +86,7 @@ def _build(setup: Setup) -> None:
     if setup.weights and setup.dtype != (held := torch.float32 if setup.device.type == "cpu" else torch.float16):
         raise UnsupportedError(f"onnxruntime-genai runs INT4 in {name_of(held)} here; use --dtype {name_of(held)}")
     flags = ["-i", str(folder.path.resolve()), "-o", setup.scratch, "-c", setup.scratch, "-e", setup.device.type]
-    flags += ["-p", setup.weights or _PRECISIONS[setup.dtype]]
+    flags += ["-p", setup.weights or _PRECISIONS[setup.dtype], "--extra_options", "hf_remote=false"]  # no remote code
     built = subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *flags], capture_output=True)
     if built.returncode:
         raise UnsupportedError(f"its builder failed: {built.stderr.decode(errors='replace').strip()[-300:]}")

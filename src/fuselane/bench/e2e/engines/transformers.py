@@ -92,8 +92,7 @@ def _load(setup: Setup, attention: str) -> Any:
     if setup.weights is not None:
         options |= {"quantization_config": _bitsandbytes(setup), "device_map": {"": setup.device}}
     if (folder := setup.checkpoint.folder) is not None:
-        options["trust_remote_code"] = setup.trust_remote_code
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder.path, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder.path, trust_remote_code=False, **options)
     else:
         config = transformers.AutoConfig.for_model(**setup.random_config())
         with setup.device:

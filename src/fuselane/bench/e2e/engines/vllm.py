@@ -107,7 +107,7 @@ def _options(setup: Setup) -> Row:
         raise UnsupportedError(f"vLLM is run only on a GPU, and the device is {setup.device}")
     options = {"dtype": name_of(setup.dtype), "seed": setup.seed, "max_model_len": setup.longest}
     options |= {"skip_tokenizer_init": True, "enable_prefix_caching": False, "generation_config": "vllm"}
-    options |= {"trust_remote_code": setup.trust_remote_code, "quantization": "fp8" if setup.weights == "fp8" else None}
+    options |= {"trust_remote_code": False, "quantization": "fp8" if setup.weights == "fp8" else None}
     if setup.cache_tokens is not None:  # its share of the card is then only checked to be free
         cache = setup.cache_tokens * KVCache.bytes_per_token(setup.checkpoint.config, setup.dtype)
         options |= {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.01}
