@@ -71,6 +71,8 @@ def test_every_spelling_of_rope_means_the_same():
     assert scaled.rope_frequencies == tuple(frequency / 4 for frequency in plain.rope_frequencies)
     assert scaled == parse(rope_theta=500000, rope_scaling={"rope_type": "linear", "factor": 4})
     assert scaled == parse(rope_parameters={"rope_type": "linear", "factor": 4, "rope_theta": 500000})
+    twice = {"rope_theta": 500000, "rope_parameters": {"rope_theta": 500000}}
+    assert scaled == parse(**twice, rope_scaling={"type": "linear", "factor": 4})
 
 
 def test_yarn_extends_the_context():
@@ -134,6 +136,7 @@ def test_what_is_not_implemented_is_refused_by_name(changes, named):
         {"rms_norm_eps": float("nan")},
         {"rope_theta": 0},
         {"rope_scaling": {"factor": 2}},
+        {"rope_scaling": {"type": "linear", "factor": 4}, "rope_parameters": {"rope_theta": 1e6}},
         {"rope_scaling": {"type": "linear"}},
         {"rope_scaling": {"type": "linear", "factor": 0}},
         {"tie_word_embeddings": "false"},

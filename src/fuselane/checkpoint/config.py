@@ -151,6 +151,12 @@ def _rope(fields: Fields, head_dim: int) -> tuple[torch.Tensor, float, int]:
     refuse_unless(rope, "rope_type", _ROPE_TYPES)
     refuse_unless(rope, "partial_rotary_factor", (1,))
     theta, kind = _positive(rope, "rope_theta"), rope["rope_type"]
+    # transformers would drop this base, which it saves there itself, when a rope_scaling is added by hand.
+    if isinstance(saved := fields.get("rope_parameters"), dict) and saved.get("rope_theta") not in (None, theta):
+        raise CheckpointError(
+            f"config.json: rope_scaling would replace rope_parameters, and its rope_theta {saved['rope_theta']!r:.80} "
+            f"with {theta}; move the settings of rope_scaling into rope_parameters"
+        )
     if kind in (None, "default"):
         if "factor" in rope and not given.keys() & {"type", "rope_type"}:
             raise CheckpointError(f"config.json: {name} has a factor but no rope_type")
