@@ -4,10 +4,9 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
-from unittest.mock import patch
 
 from fuselane import ranks, torchrun
 from fuselane.checkpoint import Checkpoint
@@ -72,7 +71,7 @@ def evaluate(
         adapter = FuselaneLM(model, **options) if use_flash_attention else _unfused(model, **options)
         start = time.perf_counter()
         try:
-            with patch.dict(os.environ, LOCAL_RANK="0"):  # or the harness withholds the results
+            with _as_first_rank():
                 results = simple_evaluate(
                     adapter,
                     tasks=names,
@@ -88,6 +87,18 @@ def evaluate(
         if file is not None:
             file.write_text(json.dumps(results, indent=2, default=handle_non_serializable) + "\n", encoding="utf-8")
     return results
+
+
+@contextmanager
+def _as_first_rank() -> Iterator[None]:
+    """The harness withholds its results from any other."""
+    if (own := os.environ.get("LOCAL_RANK")) is not None:
+        os.environ["LOCAL_RANK"] = "0"
+    try:
+        yield
+    finally:
+        if own is not None:
+            os.environ["LOCAL_RANK"] = own
 
 
 def _names(tasks: str | Sequence[str]) -> list[str]:
@@ -124,13 +135,15 @@ def _unfused(
     if checkpoint.scheme is not None or checkpoint.tokenizer is None:
         raise UnsupportedError("unfused attention runs on transformers, and takes a float model with a tokenizer")
     checkpoint.contents()  # our message for a damaged file, and no pickles
+    assert checkpoint.folder is not None
 
     from lm_eval.models.huggingface import HFLM
 
     return HFLM(
-        os.path.expanduser(model),
+        str(checkpoint.folder.path.absolute()),  # just the files that were checked, where a name could fetch others
         dtype=arguments.dtype(dtype, checkpoint.dtype, device),
         device=str(device),
         max_length=None if max_context is None else arguments.whole("max_context", max_context),
         attn_implementation="eager",
+        trust_remote_code=False,
     )
