@@ -18,6 +18,7 @@ from fuselane.checkpoint.quantizer import Int4Quantizer
 from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.llama import Llama
+from fuselane.model.shard import WHOLE
 from fuselane.progress import progress
 
 WINDOWS, LENGTH = 8, 1024
@@ -40,7 +41,7 @@ def converted(model: Llama, method: str) -> Llama:
     if method.startswith("int4"):
         layers = map(Int4Quantizer(model.config, model.embedding, int(method.removeprefix("int4-"))), model.layers)
     elif converter := weight_format(None if method == "stored" else method).converter:
-        layers = map(converter(model.config, model.embedding), model.layers)
+        layers = map(converter(model.config, model.embedding, WHOLE), model.layers)
     else:
         layers = model.layers
     wide = [widened(layer, model.dtype) for layer in layers]

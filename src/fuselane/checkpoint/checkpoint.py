@@ -49,7 +49,7 @@ class Checkpoint:
     @classmethod
     def random(cls, model: str | os.PathLike[str] | Mapping[str, Any]) -> "Checkpoint":
         """From a preset's name, or a config.json: its path, its folder or its content."""
-        fields = model if isinstance(model, Mapping) else _preset_or_file(model)
+        fields = model if isinstance(model, Mapping) else preset_or_file(model)
         refuse_unless(fields, "quantization_config", ())
         return cls(parse_config(fields), None, end_tokens(fields, {}), stored_dtype(fields) or torch.bfloat16)
 
@@ -113,7 +113,8 @@ class Checkpoint:
         raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")
 
 
-def _preset_or_file(model: str | os.PathLike[str]) -> Mapping[str, Any]:
+def preset_or_file(model: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """The content of a config.json."""
     path = as_path(model)
     if isinstance(model, str) and model in PRESETS:
         return PRESETS[model]

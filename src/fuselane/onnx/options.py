@@ -1,5 +1,6 @@
 """What ONNX Runtime can run, and where."""
 
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -7,10 +8,10 @@ import torch
 
 from fuselane.checkpoint import Checkpoint
 from fuselane.engine import arguments
-from fuselane.errors import ArgumentError, UnsupportedError
+from fuselane.errors import ArgumentError, CheckpointError, UnsupportedError
 from fuselane.onnx.folder import DTYPES, Export
 
-CUDA = "CUDAExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
 _OLDEST = (1, 24)  # before it, a window held one key more
 
 
@@ -29,9 +30,22 @@ def placement(dtype: Any, device: Any) -> tuple[torch.dtype, torch.device]:
 
 
 def _cuda_refusal(dtype: torch.dtype) -> str | None:
-    if CUDA not in ort.get_available_providers():
+    if _CUDA not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place"
     return None if dtype == torch.float16 else "the CUDA provider's attention has no float32; export in float16"
+
+
+def open_session(graph: Path, device: torch.device, options: ort.SessionOptions) -> ort.InferenceSession:
+    """On as many threads as torch has."""
+    options.intra_op_num_threads = torch.get_num_threads()
+    provider, settings = (_CUDA, {"device_id": device.index}) if device.type == "cuda" else ("CPUExecutionProvider", {})
+    try:
+        session = ort.InferenceSession(graph, options, [(provider, settings)], enable_fallback=False)
+    except Exception as error:  # its errors share no narrower base
+        raise CheckpointError(f"onnxruntime cannot load {graph}: {error}") from error
+    if provider not in session.get_providers():
+        raise UnsupportedError("onnxruntime's CUDA provider did not start; check its CUDA version, or use device='cpu'")
+    return session
 
 
 def exported_format(checkpoint: Checkpoint, weights: str | None) -> str | None:

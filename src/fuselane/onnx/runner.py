@@ -11,10 +11,9 @@ from fuselane.engine import sampling
 from fuselane.engine.limits import Limits
 from fuselane.engine.scheduler import Step
 from fuselane.engine.sequence import Sequence
-from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.onnx.cache import RowCache, Shelf
 from fuselane.onnx.folder import GRAPH, Export, activation_type, cache_names
-from fuselane.onnx.options import CUDA
+from fuselane.onnx.options import open_session
 from fuselane.onnx.passes import cut, fewest_keys, passes
 
 _NUMPY = {torch.float32: np.float32, torch.float16: np.float16}
@@ -29,7 +28,10 @@ class OnnxRunner:
 
     def __init__(self, export: Export, limits: Limits, device: torch.device):
         self.export, self.device, self.vocab_size = export, device, export.config.vocab_size
-        self.session = _open_session(export, device)
+        options = ort.SessionOptions()
+        options.log_severity_level = 3  # errors
+        options.enable_mem_pattern = False  # it would keep a plan for every number of tokens
+        self.session = open_session(export.path / GRAPH, device, options)
         self.cache = RowCache(export.config, limits, export.dtype, device)
         self._rounds_activations = activation_type(export.weights, export.dtype) == torch.int8
         self._reach = fewest_keys(export.config, limits)
@@ -111,21 +113,6 @@ class OnnxRunner:
                     _bind(binding.bind_output, present, tensor)
             shelf.bindings[rows] = binding
         return shelf.bindings[rows]
-
-
-def _open_session(export: Export, device: torch.device) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 3  # errors
-    options.enable_mem_pattern = False  # it would keep a plan for every number of tokens
-    provider, settings = (CUDA, {"device_id": device.index}) if device.type == "cuda" else ("CPUExecutionProvider", {})
-    try:
-        session = ort.InferenceSession(export.path / GRAPH, options, [(provider, settings)], enable_fallback=False)
-    except Exception as error:  # its errors share no narrower base
-        raise CheckpointError(f"onnxruntime cannot load {export.path / GRAPH}: {error}") from error
-    if provider not in session.get_providers():
-        raise UnsupportedError("onnxruntime's CUDA provider did not start; check its CUDA version, or use device='cpu'")
-    return session
 
 
 def _bind(bind: Callable[..., None], name: str, tensor: Tensor) -> None:

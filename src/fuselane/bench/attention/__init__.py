@@ -12,7 +12,7 @@ from fuselane.bench.attention.cases import Case, Inputs
 from fuselane.bench.attention.engines import Engine, Prepared
 from fuselane.bench.chart import Chart, Panel
 from fuselane.bench.floor import Peak
-from fuselane.bench.rows import Row, environment
+from fuselane.bench.rows import Row, environment, name_of
 
 FIGURES = {
     "backend": "backend",
@@ -49,7 +49,7 @@ def run(
 
 def _describe(case: Case) -> Row:
     names = "measure", "layout", "heads", "kv_heads", "dim", "causal", "window", "bias", "dropout", "fp8"
-    sizes = {"sequences": len(case.lengths), "keys": sum(case.lengths), "dtype": case.dtype_name}
+    sizes = {"sequences": len(case.lengths), "keys": sum(case.lengths), "dtype": name_of(case.dtype)}
     return sizes | {name: getattr(case, name) for name in names}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fuselane.bench.rows import name_of
 from fuselane.engine import arguments
 from fuselane.errors import ArgumentError
 from fuselane.ops.attention import to_fp8
@@ -78,15 +79,11 @@ class Case:
         return (1,) * len(self.lengths) if self.layout == "decode" else self.lengths
 
     @property
-    def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
-
-    @property
     def traits(self) -> set[str]:
         """Names for what an engine must support to run this."""
         optional = {"window": self.window, "bias": self.bias, "dropout": self.dropout, "uneven": not self.uniform}
         optional["uneven decode"] = self.layout == "decode" and not self.uniform
-        return {self.measure, self.dtype_name, *(name for name, present in optional.items() if present)}
+        return {self.measure, name_of(self.dtype), *(name for name, present in optional.items() if present)}
 
     @property
     def flops(self) -> float:

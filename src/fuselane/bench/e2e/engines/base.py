@@ -11,8 +11,8 @@ from torch import Tensor
 from fuselane import torchrun
 from fuselane.bench import timing
 from fuselane.bench.rows import Row, name_of
-from fuselane.checkpoint import PRESETS, Checkpoint
-from fuselane.checkpoint.folder import as_path, read_json
+from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint.checkpoint import preset_or_file
 from fuselane.model.config import ModelConfig
 from fuselane.model.shard import Shard
 
@@ -47,8 +47,7 @@ class Setup:
 
     def random_config(self) -> Row:
         """The content of config.json, for a model that has no stored weights."""
-        path = as_path(self.model)
-        return dict(PRESETS.get(self.model) or read_json(path / "config.json" if path.is_dir() else path))
+        return dict(preset_or_file(self.model))
 
     def embedding_bytes(self) -> int:
         """What decoding leaves unread. A tied table is read as the head."""

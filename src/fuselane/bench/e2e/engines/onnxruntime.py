@@ -15,8 +15,8 @@ from torch import Tensor
 from fuselane.bench.e2e.engines.base import Engine, Footprint, Setup, Tick, choose, from_steps
 from fuselane.bench.e2e.engines.graphs import read_graph
 from fuselane.bench.rows import Row, name_of, version
-from fuselane.errors import ArgumentError, UnsupportedError
-from fuselane.onnx.options import CUDA
+from fuselane.errors import ArgumentError
+from fuselane.onnx.options import open_session
 
 _TYPES = {"float": torch.float32, "float16": torch.float16, "int64": torch.int64, "int32": torch.int32}
 _PAST = "past_key_values."
@@ -25,7 +25,8 @@ _PAST = "past_key_values."
 class OnnxRuntime(Engine):
     def __init__(self, setup: Setup):
         assert setup.graph is not None
-        self.setup, self.session, self._graph = setup, _default_session(setup), read_graph(Path(setup.graph))
+        self.setup, self.session = setup, open_session(Path(setup.graph), setup.device, ort.SessionOptions())
+        self._graph = read_graph(Path(setup.graph))
         ends = [*self.session.get_inputs(), *self.session.get_outputs()]
         self._types = {end.name: _TYPES.get(end.type.removeprefix("tensor(").removesuffix(")")) for end in ends}
         self._caches = {name: name.replace(_PAST, "present.") for name in self._types if name.startswith(_PAST)}
@@ -95,13 +96,3 @@ class OnnxRuntime(Engine):
             torch.cuda.synchronize()
         self.session.run_with_iobinding(binding)
         return logits
-
-
-def _default_session(setup: Setup) -> ort.InferenceSession:
-    options, on_gpu = ort.SessionOptions(), setup.device.type == "cuda"
-    options.intra_op_num_threads = torch.get_num_threads()
-    provider = (CUDA, {"device_id": setup.device.index}) if on_gpu else "CPUExecutionProvider"
-    session = ort.InferenceSession(setup.graph, options, [provider], enable_fallback=False)
-    if on_gpu and CUDA not in session.get_providers():
-        raise UnsupportedError("onnxruntime's CUDA provider did not start; check its CUDA version, or use --device cpu")
-    return session
