@@ -30,8 +30,9 @@ def test_a_peer_runs_no_code_of_the_checkpoints_even_if_it_is_trusted(saved, cap
     for name in "mine.py", "custom_generate/generate.py":
         (saved.path / name).write_text(f"open({str(saved.path / 'ran')!r}, 'w')")
     saved.edit(auto_map={"AutoConfig": "mine.Mine"})
+    command = "bench e2e --trust --engine transformers -d cpu -b 1 -s 4 -g 1"
     with pytest.raises(SystemExit) as stop:
-        main(["bench", "e2e", str(saved.path), "--trust", *"--engine transformers -d cpu -b 1 -s 4 -g 1".split()])
+        main([*command.split(), str(saved.path)])
     assert not (saved.path / "ran").exists()
     assert stop.value.code == 0
     assert "--trust changes nothing" in capsys.readouterr().err
