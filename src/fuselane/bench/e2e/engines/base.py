@@ -11,8 +11,8 @@ from torch import Tensor
 from fuselane import torchrun
 from fuselane.bench import timing
 from fuselane.bench.rows import Row, name_of
-from fuselane.checkpoint import PRESETS, Checkpoint
-from fuselane.checkpoint.folder import as_path, read_json
+from fuselane.checkpoint import Checkpoint
+from fuselane.checkpoint.checkpoint import preset_or_file
 from fuselane.model.config import ModelConfig
 from fuselane.model.shard import Shard
 
@@ -33,7 +33,6 @@ class Setup:
     temperature: float = 0.0
     seed: int = 0
     longest: int | None = None  # the context that the workloads need
-    trust_remote_code: bool = False  # for transformers and vLLM
     graph: str | None = None  # for onnxruntime: a model file. For fuselane on ONNX Runtime: an exported folder.
     share_buffers: bool = False  # for onnxruntime
     scratch: str = ""  # a folder that lasts as long as the engine
@@ -48,8 +47,7 @@ class Setup:
 
     def random_config(self) -> Row:
         """The content of config.json, for a model that has no stored weights."""
-        path = as_path(self.model)
-        return dict(PRESETS.get(self.model) or read_json(path / "config.json" if path.is_dir() else path))
+        return dict(preset_or_file(self.model))
 
     def embedding_bytes(self) -> int:
         """What decoding leaves unread. A tied table is read as the head."""
