@@ -15,7 +15,8 @@ from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.config import DTYPES
 from fuselane.checkpoint.formats import weight_format
 from fuselane.checkpoint.quantizer import Int4Quantizer
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm
+from fuselane.kernels.problems import Norm
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.llama import Llama
 from fuselane.model.shard import WHOLE

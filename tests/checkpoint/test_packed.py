@@ -10,7 +10,7 @@ from fuselane.checkpoint import Checkpoint
 from fuselane.checkpoint.packed import Awq, CompressedTensors, Gptq
 from fuselane.checkpoint.part import Part
 from fuselane.errors import ArgumentError, CheckpointError, UnsupportedError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.linear import Linear, Unfused
 from tests.checkpoint.conftest import UP, Saved, loaded_as_reference
 from tests.model.forward import distance, load, logits, on_cpu, random_rows, reference_logits, tensors

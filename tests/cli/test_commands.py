@@ -163,6 +163,10 @@ def test_info_names_versions_and_backends(run):
     assert "hopper    no: it needs an NVIDIA or AMD GPU" in out.split("cpu: ")[1]
 
 
+def test_version(run):
+    assert run("--version") == (0, f"fuselane {fuselane.__version__}\n", "")
+
+
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "fuselane", "--help"]
     result = subprocess.run(command, cwd=f"{fuselane.__path__[0]}/..", capture_output=True, text=True, check=True)

@@ -17,9 +17,10 @@ if INTERPRETED:
 pytest.importorskip("triton")
 
 
-from fuselane.kernels.problems import Attention, Backward, Fp8Weight, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Attention, Backward, Norm, Product, Rotation
 from fuselane.kernels.resources import disassemble, resources
 from fuselane.kernels.toolchain import H100, TRITON, compiling_for
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 from fuselane.ops import backends
 from tests.kernels.sass import loops, unset_descriptors
 

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from fuselane.kernels.codebooks import levels
-from fuselane.kernels.problems import Attention, Fp8Weight, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Attention, Norm, Product, Rotation
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 from fuselane.ops import backends
 from fuselane.ops.forms import Fp8
 from fuselane.ops.layers import attend, linear

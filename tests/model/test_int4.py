@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuselane.checkpoint import PRESETS, Checkpoint
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model import int4
 
 

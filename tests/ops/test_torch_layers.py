@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fuselane.kernels.codebooks import CODEBOOKS
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Rotation
+from fuselane.kernels.problems import Norm, Product, Rotation
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 from fuselane.ops import layers, torch_layers
 
 

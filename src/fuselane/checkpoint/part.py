@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fuselane.errors import UnsupportedError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.shard import width
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fuselane.checkpoint.layout import Projection
 from fuselane.checkpoint.part import Part
-from fuselane.kernels.problems import Int4Weight, Norm, Weight
+from fuselane.kernels.problems import Norm
+from fuselane.kernels.weights import Int4Weight, Weight
 from fuselane.model import codebook, fp8, int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, fuse

@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from fuselane import __version__
 from fuselane.cli import bench, calibrate, chat, compile, eval, generate, info, onnx, options, quantize
 from fuselane.cli.console import report, results
 from fuselane.errors import FuselaneError
@@ -17,7 +19,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(options.check_torchrun)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fuselane {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    options.check_torchrun(context)
+
+
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(quantize.quantize)

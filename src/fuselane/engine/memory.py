@@ -5,21 +5,15 @@ from contextlib import contextmanager
 
 import torch
 
-from fuselane.engine import cgroups
 from fuselane.engine.limits import MOST_SEQUENCES, Limits
 from fuselane.errors import ArgumentError, OutOfMemoryError
 from fuselane.model.batch import Forms, KVCache
 from fuselane.model.config import ModelConfig
-from fuselane.ops import device as devices
+from fuselane.ops.device import free_memory
 from fuselane.ranks import Ranks
 
 _MOST_SLOTS = 1 << 30  # slots are int32
 _KEPT_ON_CPU = 8192  # tokens. A CPU's cache takes memory as it fills, so old chats must not fill it.
-
-
-def free_memory(device: torch.device) -> int:
-    """What the device has free, or less if a container's limit leaves less."""
-    return min([devices.free_memory(device), *(cgroups.headrooms() if device.type == "cpu" else [])])
 
 
 def plan_limits(

@@ -8,18 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
-from fuselane.kernels.problems import (
-    Attention,
-    Backward,
-    Fp8Weight,
-    Int4Weight,
-    NewTokens,
-    Norm,
-    Product,
-    Rotation,
-    Weight,
-)
+from fuselane.kernels.problems import Attention, Backward, NewTokens, Norm, Product, Rotation
 from fuselane.kernels.toolchain import gpu_of
+from fuselane.kernels.weights import Fp8Weight, Int4Weight, Weight
 
 
 class Sample(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fuselane.errors import UnsupportedError
 from fuselane.kernels.codebooks import levels
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.int4 import rows_at_once
 
 NF4_BLOCK = 64  # what transformers asks of bitsandbytes

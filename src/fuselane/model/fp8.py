@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fuselane.kernels.problems import Fp8Weight
+from fuselane.kernels.weights import Fp8Weight
 from fuselane.model.int4 import rows_at_once
 from fuselane.ops.fp8 import SMALLEST_SCALE, narrow
 

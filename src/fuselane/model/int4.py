@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.config import ModelConfig
 
 # The grids that a group tries, as the shares of its lowest and of its highest value that they reach.

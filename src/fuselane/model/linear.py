@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Weight
+from fuselane.kernels.problems import Norm, Product
+from fuselane.kernels.weights import Fp8Weight, Int4Weight, Weight
 from fuselane.ops.layers import linear
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.errors import UnsupportedError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear
 from fuselane.model.llama import Layer

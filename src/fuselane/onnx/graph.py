@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuselane
-from fuselane.kernels.problems import Int4Weight, Norm, Weight
+from fuselane.kernels.problems import Norm
+from fuselane.kernels.weights import Int4Weight, Weight
 from fuselane.model.linear import Linear, Unfused
 from fuselane.model.llama import Layer, Llama
 from fuselane.onnx import nbits

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.onnx.writer import Writer
 
 _INT8_ACTIVATIONS = 4  # an accuracy_level

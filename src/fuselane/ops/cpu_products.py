@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.kernels.codebooks import levels
-from fuselane.kernels.problems import Fp8Weight, Int4Weight
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 
 _CHUNK = 2**21  # weights unpacked at once; they are still in cache when they are used
 _UNIT_SCALE = 0x3C00  # a scale of 1 and an offset of 0, as two float16

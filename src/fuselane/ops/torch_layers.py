@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Norm, Product, Rotation, Weight
+from fuselane.kernels.problems import Norm, Product, Rotation
+from fuselane.kernels.weights import Fp8Weight, Int4Weight, Weight
 from fuselane.ops import cpu_products, fp8
 
 _GPU_CHUNK = 2**23  # weights widened at once, in about 100 MB

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fuselane.checkpoint.quantizer import Passage, Probe
 from fuselane.errors import CheckpointError
-from fuselane.kernels.problems import Int4Weight, Norm
+from fuselane.kernels.problems import Norm
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model import int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear

@@ -15,7 +15,7 @@ from fuselane.checkpoint.quantizer import Int4Quantizer
 from fuselane.checkpoint.stored import StoredWeights
 from fuselane.engine import arguments, memory
 from fuselane.errors import ArgumentError, UnsupportedError
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model import int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear

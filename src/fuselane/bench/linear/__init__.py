@@ -14,7 +14,7 @@ from fuselane.bench.linear.engines import Engine, Prepared
 from fuselane.bench.rows import Row, environment, name_of
 from fuselane.checkpoint.layout import Projection, projections
 from fuselane.checkpoint.seeded import RandomInt4Weights
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear
 

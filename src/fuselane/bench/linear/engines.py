@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fuselane.bench.rows import name_of, version
-from fuselane.kernels.problems import Fp8Weight, Int4Weight
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 from fuselane.model import codebook, fp8
 from fuselane.model.linear import Linear
 

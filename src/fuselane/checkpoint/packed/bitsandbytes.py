@@ -13,7 +13,7 @@ from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
 from fuselane.kernels.codebooks import CODEBOOKS, levels
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 from fuselane.model import codebook
 
 _STATES = {f"weight.quant_state.bitsandbytes__{name}": name for name in CODEBOOKS}

@@ -11,7 +11,7 @@ from fuselane.checkpoint.packed import float_quantized, pack_quantized
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, StoredModule, pattern, require, rule_for, section
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
-from fuselane.kernels.problems import Weight
+from fuselane.kernels.weights import Weight
 
 _FORMATS = (pack_quantized.FORMAT, *float_quantized.FORMATS)
 _MIXED = "mixed-precision"

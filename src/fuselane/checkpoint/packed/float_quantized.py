@@ -9,7 +9,7 @@ from fuselane.checkpoint.config import Fields, refuse_unless
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, require, section
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
-from fuselane.kernels.problems import Fp8Weight
+from fuselane.kernels.weights import Fp8Weight
 from fuselane.model import fp8
 
 FORMATS = ("float-quantized", "naive-quantized")  # the same tensors; the first has settings for activations too

@@ -12,7 +12,7 @@ from torch import Tensor
 from fuselane.checkpoint.packed.scheme import Layout, Scheme, Spec, StoredModule, finite_scales, rule_for
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError, UnsupportedError
-from fuselane.kernels.problems import Int4Weight, Weight
+from fuselane.kernels.weights import Int4Weight, Weight
 from fuselane.model import int4
 
 WORDS, INDICES = ("I32",), ("I32", "I64")

@@ -20,7 +20,7 @@ from fuselane.checkpoint.packed.integer import (
 )
 from fuselane.checkpoint.packed.scheme import Spec, pattern, require, section
 from fuselane.checkpoint.part import Part
-from fuselane.kernels.problems import Int4Weight
+from fuselane.kernels.weights import Int4Weight
 
 FORMAT = "pack-quantized"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from fuselane.checkpoint.config import Fields, refuse_unless
 from fuselane.checkpoint.part import Part
 from fuselane.errors import CheckpointError
-from fuselane.kernels.problems import Weight
+from fuselane.kernels.weights import Weight
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 

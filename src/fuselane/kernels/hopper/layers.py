@@ -8,7 +8,8 @@ from fuselane.kernels.hopper.dialect import copyable
 from fuselane.kernels.hopper.matmul import MOST_FLOAT_TOKENS, matmul
 from fuselane.kernels.hopper.matvec import fits, matvec
 from fuselane.kernels.hopper.weights import FP8_GROUP, parts_of
-from fuselane.kernels.problems import Attention, Fp8Weight, Product, Rotation
+from fuselane.kernels.problems import Attention, Product, Rotation
+from fuselane.kernels.weights import Fp8Weight
 
 
 def linear_refusals(product: Product) -> list[str]:

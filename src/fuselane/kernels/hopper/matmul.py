@@ -31,8 +31,9 @@ from fuselane.kernels.parts.arrival import sum_splits
 from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.portable.pointwise import normalize, normalize_to_fp8
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Product
+from fuselane.kernels.problems import Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 
 
 @dataclass(frozen=True)

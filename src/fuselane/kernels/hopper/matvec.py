@@ -17,8 +17,9 @@ from fuselane.kernels.hopper.weights import WeightRing, describe_weight, send_we
 from fuselane.kernels.parts.fp8 import is_fp8, widen
 from fuselane.kernels.parts.int4 import bare_codes, code_unit, dequantize, lift, scale_and_zero
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, inverse_rms
-from fuselane.kernels.problems import Int4Weight, Product
+from fuselane.kernels.problems import Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
+from fuselane.kernels.weights import Int4Weight
 
 _WARPS = 8
 _SHARE = 99_500  # bytes of a processor's shared memory: what is left beside attention's decode

@@ -10,7 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from fuselane.kernels.hopper.channel import Channel, open_channel, receive, reserve, send, stages_for
 from fuselane.kernels.hopper.dialect import describe
 from fuselane.kernels.hopper.eviction import load_box
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Weight
+from fuselane.kernels.weights import Fp8Weight, Int4Weight, Weight
 
 FP8_GROUP = 128  # the one size that the kernels take, beside a whole row
 

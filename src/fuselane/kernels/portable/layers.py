@@ -13,8 +13,9 @@ from fuselane.kernels.parts.int4 import dequantize, weight_unit
 from fuselane.kernels.parts.products import add_bias, deliver, destination, gate, split_scratch
 from fuselane.kernels.portable.pointwise import apply_gate, normalize, rotate, to_fp8
 from fuselane.kernels.portable.settings import Settings, vendor_options
-from fuselane.kernels.problems import Fp8Weight, Int4Weight, Product
+from fuselane.kernels.problems import Product
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, dot, gpu_of, launch, settle
+from fuselane.kernels.weights import Fp8Weight, Int4Weight
 
 __all__ = ["linear", "linear_refusals", "rotate", "to_fp8"]
 

@@ -9,8 +9,9 @@ from fuselane.kernels.parts.fp8 import largest, legible, load_scale, narrow
 from fuselane.kernels.parts.products import deliver, destination, gate, inverse_rms
 from fuselane.kernels.parts.rotary import caches, head_norms, put, turned
 from fuselane.kernels.parts.tensors import Strided, offset, padded, read_rows, strided, write_rows
-from fuselane.kernels.problems import Fp8Weight, Norm, Rotation
+from fuselane.kernels.problems import Norm, Rotation
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
+from fuselane.kernels.weights import Fp8Weight
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 from fuselane.kernels.counters import counters
 from fuselane.kernels.parts.products import inverse_rms
 from fuselane.kernels.portable.tokens import NOWHERE, elect, leader
-from fuselane.kernels.problems import Int4Weight, Norm
+from fuselane.kernels.problems import Norm
 from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, launch
+from fuselane.kernels.weights import Int4Weight
 
 _GROUP = tl.constexpr(128)
 _SUM_ERROR = tl.constexpr(2.0**-23)  # what a term may cost an fp32 sum that truncates, over the sum of all sizes

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 
 from fuselane import LLM
-from fuselane.engine import cgroups, memory
 from fuselane.errors import OutOfMemoryError
+from fuselane.ops import cgroups
+from fuselane.ops.device import free_memory
 
 HOST = 64 << 30
 
@@ -51,7 +51,7 @@ def contain(tmp_path, monkeypatch):
 )
 def test_free_memory_is_the_least_that_any_limit_leaves(contain, membership, groups, free):
     contain(membership, groups)
-    assert memory.free_memory(torch.device("cpu")) == free
+    assert free_memory("cpu") == free
 
 
 def test_a_model_that_would_pass_the_limit_is_refused(contain):
