@@ -23,8 +23,10 @@ from tests.tiny import save_tiny
 either_way = pytest.mark.parametrize("ahead", [False, True], ids=["in step", "a step ahead"])
 
 
-def engine_with(ahead=True, max_context=64, cache_tokens=64, page_size=4, step_tokens=512, kept_tokens=1 << 20):
-    limits = Limits(max_context, cache_tokens, page_size, step_tokens, kept_tokens)
+def engine_with(
+    ahead=True, max_context=64, cache_tokens=64, page_size=4, step_tokens=512, kept_tokens=1 << 20, **others
+):
+    limits = Limits(max_context, cache_tokens, page_size, step_tokens, kept_tokens, **others)
     return Engine(ToyRunner(limits, ahead), limits)
 
 
@@ -80,6 +82,13 @@ def test_only_whole_pages_before_a_difference_and_the_last_token_are_reused():
 def test_other_sequences_neither_keep_nor_reuse():
     engine, prompt = engine_with(), list(range(9))
     assert [cost(engine, prompt, reuses=reuses) for reuses in (False, True, False, True)] == [9, 9, 9, 1]
+
+
+@pytest.mark.parametrize(("keeps_replies", "costs"), [(True, [1, 1]), (False, [9, 1])])
+def test_a_reply_may_be_left_for_the_next_turn_to_read(keeps_replies, costs):
+    engine = engine_with(keeps_replies=keeps_replies)
+    turn = say(engine, list(range(9)), 8)
+    assert [cost(engine, turn), cost(engine, turn)] == costs
 
 
 def test_running_chats_share_pages():

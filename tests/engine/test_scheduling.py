@@ -154,7 +154,7 @@ def test_the_lowest_free_pages_are_used_first():
     first, second = pool.open_lane(), pool.open_lane()
     assert pool.grow(first, 17)
     assert pool.grow(second, 1)
-    pool.close_lane(first)
+    pool.close_lane(first, [])
     assert pool.grow(second, 64)
     assert pool.table[second].tolist() == [2, 0, 1, 3]
 

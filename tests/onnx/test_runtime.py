@@ -15,12 +15,10 @@ from fuselane.bench import e2e, reference
 from fuselane.bench.e2e.engines import Setup
 from fuselane.bench.e2e.workloads import Workload
 from fuselane.checkpoint import Checkpoint
-from fuselane.engine.engine import Engine
-from fuselane.engine.limits import Limits
 from fuselane.onnx import cache, export, exporter
 from fuselane.onnx.passes import cut, passes
 from tests.bench.inline import run_inline
-from tests.engine.chats import converse
+from tests.onnx.limits import limited
 from tests.tiny import save_tiny
 
 PROMPTS = Workload("", (1, 9, 70, 30, 2), ()).prompts(264)
@@ -61,19 +59,12 @@ def check_greedy(model, prompts, completions):
 def test_every_row_equals_its_solo_run(source, llm, requests, step_tokens, cache_tokens, headroom):
     """Small steps cut prompts into chunks, a small cache preempts, and little headroom makes rows move."""
     lengths, budgets = zip(*requests, strict=True)
-    prompts, limits = Workload("", lengths, ()).prompts(264), Limits(80, cache_tokens, 16, step_tokens)
-    runner = llm.engine.runner
-    with pytest.MonkeyPatch.context() as patch:
+    prompts = Workload("", lengths, ()).prompts(264)
+    with limited(llm, cache_tokens, step_tokens, max_context=80), pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "_HEADROOM", headroom)
-        patch.setattr(runner, "cache", cache.RowCache(llm.config, limits, llm.dtype, llm.device))
-        patch.setattr(llm, "engine", Engine(runner, limits))
         completions = llm.generate(prompts, max_new_tokens=budgets, ignore_eos=True)
     assert tuple(len(completion.token_ids) for completion in completions) == budgets
     check_greedy(source[1], prompts, completions)
-
-
-def test_chats_equal_torch_though_no_page_is_kept(source, llm):
-    assert converse(llm, ["Hi", "Hello"], 3) == converse(LLM(source[0], device="cpu"), ["Hi", "Hello"], 3)
 
 
 @given(st.lists(st.tuples(*map(st.sampled_from, ([0, 0, 1, 7], [1, 1, 2, 50, 129], [1, 8, 400]))), min_size=1))

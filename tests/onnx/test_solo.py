@@ -1,6 +1,7 @@
 """With 8-bit activations, a last bit that depends on the batch grows until tokens differ. So these compare bits."""
 
-from contextlib import contextmanager
+import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,11 +12,9 @@ pytest.importorskip("onnxruntime")
 
 from fuselane import LLM
 from fuselane.bench.e2e.workloads import Workload
-from fuselane.engine.engine import Engine
-from fuselane.engine.limits import Limits
 from fuselane.onnx import export
-from fuselane.onnx.cache import RowCache
 from tests.model.forward import SMOLLM, TEXTS, open_or_skip
+from tests.onnx.limits import limited
 from tests.packed import save_packed
 from tests.tiny import save_tiny
 
@@ -33,16 +32,6 @@ def llm(request, tmp_path_factory):
     SOURCES[request.param](folder / "source")
     weights = None if "float" in request.param else "int4"
     return LLM(export(folder / "source", folder / "out", weights=weights).path, runtime="onnx", device="cpu")
-
-
-@contextmanager
-def limited(llm, cache_tokens, step_tokens):
-    """Small steps cut prompts into chunks, and a small cache preempts."""
-    limits, runner = Limits(min(cache_tokens, 320), cache_tokens, 16, step_tokens), llm.engine.runner
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "cache", RowCache(llm.config, limits, llm.dtype, llm.device))
-        patch.setattr(llm, "engine", Engine(runner, limits))
-        yield
 
 
 def decode(llm, prompts, budgets, **options):
@@ -86,6 +75,22 @@ def test_int4_rows_generate_as_they_would_alone(llm, requests, cache_tokens, ste
     expected = alone(llm, prompts, budgets, **options)
     with limited(llm, cache_tokens, step_tokens):
         assert decode(llm, prompts, budgets, **options) == expected
+
+
+@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from([176, 4096]), st.sampled_from([7, 32, 512]), st.sampled_from([32, 8192]), st.integers(0, 999))
+def test_int4_turns_equal_fresh_solo_runs(llm, cache_tokens, step_tokens, kept_tokens, seed):
+    """A prompt goes on from an earlier turn and its reply, or parts from it. Some end a token past a page."""
+    rng, history, turns = random.Random(seed), distinct_prompts([40]), []
+    with limited(llm, cache_tokens, step_tokens, kept_tokens=kept_tokens), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm, "_prepare", partial(llm._prepare, reuse=True))  # as `chat` does, which needs a tokenizer
+        for _ in range(4):
+            prompts = [[*rng.choice(history[-4:])[: rng.choice([16, 47, 64, 130])], row] for row in range(3)]
+            budgets = [rng.randint(1, 40) for _ in prompts]
+            turns.append((prompts, budgets, said := decode(llm, prompts, budgets)))
+            history += [prompt + tokens for prompt, (tokens, _) in zip(prompts, said, strict=True)]
+    for prompts, budgets, said in turns:
+        assert said == alone(llm, prompts, budgets)
 
 
 @pytest.mark.parametrize("step_tokens", [7, 32, 512])

@@ -12,6 +12,7 @@ class Limits:
     page_size: int
     step_tokens: int  # tokens of one forward pass; a longer prompt takes several
     kept_tokens: int = 0  # tokens of finished chats that the cache may grow to keep; with 0, none are ever reused
+    keeps_replies: bool = True  # if not, only the pages of prompts are kept and reused
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

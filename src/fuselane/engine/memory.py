@@ -13,7 +13,7 @@ from fuselane.ops.device import free_memory
 from fuselane.ranks import Ranks
 
 _MOST_SLOTS = 1 << 30  # slots are int32
-_KEPT_ON_CPU = 8192  # tokens. A CPU's cache takes memory as it fills, so old chats must not fill it.
+_MOST_KEPT = 8192  # tokens, in a cache that takes memory as it fills, so that old chats do not fill it
 
 
 def plan_limits(
@@ -30,14 +30,14 @@ def plan_limits(
 ) -> Limits:
     """A limit that is given is kept or refused. One that is not shrinks to what memory allows.
 
-    A cache that is not `paged` keeps a row a sequence, with room to spare, is allowed twice the memory, and keeps
-    no finished chat. With `ranks`, the config and the weights are this rank's shard, and all of them get the limits of
-    the tightest.
+    A cache that is not `paged` keeps a row a sequence, with room to spare, and a copy of each chat's prompt. It is
+    allowed three times the memory. With `ranks`, the config and the weights are this rank's shard, and all of them get
+    the limits of the tightest.
     """
     check_limits(config, max_context, cache_tokens)
     page_size, step_tokens, share = (64, 4096, 0.75) if device.type == "cuda" else (16, 512, 0.5)
     if not paged:  # ONNX Runtime gives the logits of a whole step at once
-        step_tokens = min(step_tokens, 2048)
+        step_tokens, share = min(step_tokens, 2048), 0.75
     free = free_memory(device) // (1 if ranks is None else ranks.sharers)
 
     activations = _activation_bytes(config, dtype)
@@ -45,7 +45,7 @@ def plan_limits(
         step_tokens = min(step_tokens, 2048)
     while step_tokens > MOST_SEQUENCES and 4 * step_tokens * activations > free - weight_bytes:
         step_tokens //= 2
-    token_bytes = KVCache.bytes_per_token(config, dtype, forms) * (1 if paged else 2)
+    token_bytes = KVCache.bytes_per_token(config, dtype, forms) * (1 if paged else 3)
     fixed = weight_bytes + step_tokens * activations
     room = (free - fixed) // (token_bytes * page_size) * page_size
 
@@ -60,8 +60,9 @@ def plan_limits(
         )
     if ranks is not None:
         tokens, step_tokens = min(ranks.gather("tokens", tokens)), min(ranks.gather("step_tokens", step_tokens))
-    kept = 0 if not paged else tokens if device.type == "cuda" else _KEPT_ON_CPU
-    return Limits(min(context, tokens), tokens, page_size, step_tokens, kept)
+    kept = tokens if paged and device.type == "cuda" else _MOST_KEPT
+    # ONNX Runtime rounds a generated token's keys otherwise than a prompt's, so a later turn must read a reply anew.
+    return Limits(min(context, tokens), tokens, page_size, step_tokens, kept, keeps_replies=paged)
 
 
 def can_spare(

@@ -48,10 +48,10 @@ class PagePool:
             self._held[lane] = needed
         return True
 
-    def close_lane(self, lane: int, keep: list[int] | None = None) -> None:
-        """`keep` is the tokens that the lane holds, if its pages are to be kept. One that resumed must give them."""
+    def close_lane(self, lane: int, keep: list[int]) -> None:
+        """`keep` is the lane's first tokens, whose pages are to be kept: at least those that it resumed on."""
         pages = self.table[lane, : self._held[lane]].tolist()
-        for page in pages if keep is None else self._kept.keep(keep, pages):
+        for page in self._kept.keep(keep, pages):
             heapq.heappush(self._returned, page)
         self._held[lane] = 0
         self._free_lanes.append(lane)

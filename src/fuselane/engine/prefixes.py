@@ -33,7 +33,7 @@ class Prefixes:
         return pages
 
     def keep(self, tokens: list[int], pages: list[int]) -> list[int]:
-        """Take a lane's pages, which hold `tokens`. Returns those of no use: partly filled, or copies of kept ones."""
+        """Take a lane's pages, which open with `tokens`. Returns those that these do not fill, or that are copies."""
         names = self._names(tokens)
         spare = pages[len(names) :]
         # Last to first, so that a page is evicted before those that lead to it.

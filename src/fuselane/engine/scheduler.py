@@ -83,8 +83,8 @@ class Scheduler:
             return False
         sequence = self._waiting.popleft()
         sequence.lane = self.pages.open_lane()
-        if self._reuses(sequence):  # the last token always runs, as its logits are needed
-            sequence.cached = self.pages.resume(sequence.lane, sequence.tokens[:-1])
+        most = min(len(sequence.tokens) - 1, sequence.keepable(self.limits))  # the last token runs, for its logits
+        sequence.cached = self.pages.resume(sequence.lane, sequence.tokens[:most])
         self._running.append(sequence)
         return True
 
@@ -95,10 +95,7 @@ class Scheduler:
         self._waiting.appendleft(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pages.close_lane(sequence.lane, sequence.tokens[: sequence.cached] if self._reuses(sequence) else None)
-
-    def _reuses(self, sequence: Sequence) -> bool:
-        return sequence.reuses and self.limits.kept_tokens > 0
+        self.pages.close_lane(sequence.lane, sequence.tokens[: min(sequence.cached, sequence.keepable(self.limits))])
 
     def _plan(self, sequences: list[Sequence], counts: list[int]) -> Step:
         token_ids, kv_lens, lanes, answered = [], [], [], 0

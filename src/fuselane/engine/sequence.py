@@ -6,6 +6,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fuselane.engine.limits import Limits
+
 
 class Sampling(NamedTuple):
     temperature: float = 0.0  # 0 is greedy
@@ -50,6 +52,12 @@ class Sequence:
     @property
     def complete(self) -> bool:
         return len(self.tokens) >= self.limit or self.at_end_token
+
+    def keepable(self, limits: Limits) -> int:
+        """How many of its first tokens may come from kept pages, and be left in them."""
+        if not (self.reuses and limits.kept_tokens):
+            return 0
+        return self.limit if limits.keeps_replies else self.prompt_length
 
     def record(self, token: int) -> None:
         """A token that was computed past the end is dropped."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,26 +28,52 @@ class Shelf:
 
 
 class RowCache:
-    """All sequences share one shelf, and so one pass, unless a long one would make the others' rows too wasteful."""
+    """All sequences share one shelf, and so one pass, unless a long one would make the others' rows too wasteful.
+
+    Rows do not outlive their sequences, so each page that the scheduler may keep is copied out as it fills. The
+    scheduler alone knows which copies are current, and starts a sequence on no others.
+    """
 
     def __init__(self, config: ModelConfig, limits: Limits, dtype: torch.dtype, device: torch.device):
         self.config, self.limits, self.dtype, self.device = config, limits, dtype, device
         self.shelves: list[Shelf] = []
+        self.pages: dict[int, Tensor] = {}  # by the scheduler's numbers; each [layers, 2, kv_heads, page_size, dim]
 
-    def arrange(self, spans: dict[Sequence, range]) -> None:
+    def arrange(self, spans: dict[Sequence, range], page_table: np.ndarray) -> None:
         """Give each sequence a row with room for its span of positions, and the keys and values before that span.
 
-        A step holds every running sequence, so the rows of all others are given up.
+        A step holds every running sequence, so the rows of all others are given up. `page_table` is in the order of
+        `spans`.
         """
         shelves, self.shelves = self.shelves, []  # an interrupt leaves nothing half moved, and all then start over
         for shelf in shelves:
             for row in reversed(range(len(shelf.sequences))):
                 if not spans.get(shelf.sequences[row], range(0)).start:
                     _vacate(shelf, row, spans)
+        new = spans.keys() - (sequence for shelf in shelves for sequence in shelf.sequences)
         fits = all(spans[sequence].stop <= shelf.capacity for shelf in shelves for sequence in shelf.sequences)
-        if not (fits and all(self._seat(shelves, sequence) for sequence, span in spans.items() if not span.start)):
-            shelves = self._repack(shelves, spans)
+        if not (fits and all(self._seat(shelves, sequence) for sequence in spans if sequence in new)):
+            shelves = self._repack(shelves, spans, new)
         self.shelves = [shelf for shelf in shelves if shelf.sequences]
+        for (sequence, span), numbers in zip(spans.items(), page_table, strict=True):
+            if span.start and sequence in new:
+                pages = [self.pages[number] for number in numbers[: span.start // self.limits.page_size].tolist()]
+                for index, layer in enumerate(self._row(sequence)):
+                    layer[:, :, : span.start] = torch.cat([page[index] for page in pages], 2)
+
+    def keep(self, spans: dict[Sequence, range], page_table: np.ndarray) -> None:
+        """Once the spans have run, copy out the pages that they completed."""
+        size = self.limits.page_size
+        for (sequence, span), numbers in zip(spans.items(), page_table, strict=True):
+            for page in range(span.start // size, min(span.stop, sequence.keepable(self.limits)) // size):
+                parts = [layer[:, :, page * size : (page + 1) * size] for layer in self._row(sequence)]
+                self.pages[int(numbers[page])] = torch.stack(parts)
+
+    def _row(self, sequence: Sequence) -> list[Tensor]:
+        """Views of its keys and values: for each layer, [2, kv_heads, capacity, dim]."""
+        shelf = next(shelf for shelf in self.shelves if sequence in shelf.sequences)
+        row = shelf.sequences.index(sequence)
+        return [layer[:, row] for layer in shelf.layers]
 
     def _room_for(self, sequence: Sequence) -> int:
         room = min(len(sequence.tokens) + _HEADROOM, sequence.limit, self.limits.max_context)
@@ -59,7 +86,7 @@ class RowCache:
                 return True
         return False
 
-    def _repack(self, old: list[Shelf], spans: dict[Sequence, range]) -> list[Shelf]:
+    def _repack(self, old: list[Shelf], spans: dict[Sequence, range], new: set[Sequence]) -> list[Shelf]:
         shelves: list[Shelf] = []
         waste = 0
         for sequence in sorted(spans, key=self._room_for, reverse=True):
@@ -80,8 +107,8 @@ class RowCache:
                 shape = 2, shelf.rows, self.config.kv_heads, shelf.capacity, padded_head_dim(self.config)
                 shelf.layers.append(torch.zeros(shape, dtype=self.dtype, device=self.device))
                 for row, sequence in enumerate(shelf.sequences):
-                    if past := spans[sequence].start:
-                        source, source_row = homes[sequence]
+                    if sequence not in new:
+                        (source, source_row), past = homes[sequence], spans[sequence].start
                         shelf.layers[-1][:, row, :, :past] = sources[source][:, source_row, :, :past]
         return shelves
 

@@ -68,7 +68,7 @@ class OnnxRunner:
             span = spans[sequence] = range(ends[row] - len(tokens), ends[row])
             pieces[sequence] = cut(span, prompt_lengths[row], self._reach) if self._rounds_activations else [span]
             asked |= {(sequence, at): places[token] for at, token in zip(span, tokens, strict=True) if token in places}
-        self.cache.arrange(spans)
+        self.cache.arrange(spans, step.page_table)
 
         logits = torch.empty(len(places), self.vocab_size, dtype=self.export.dtype, device=self.device)
         for shelf in self.cache.shelves:
@@ -83,6 +83,7 @@ class OnnxRunner:
                     "greedy": [greedy],
                 }
                 self._pass(self._binding(shelf, rows), inputs, logits, list(found.values()))
+        self.cache.keep(spans, step.page_table)
         return logits
 
     def _pass(self, binding: ort.IOBinding, inputs: dict[str, list], out: Tensor, places: list[int]) -> None:
