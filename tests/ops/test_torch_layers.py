@@ -66,6 +66,24 @@ def test_formats_with_no_kernel(monkeypatch, tokens, dtype, name, outputs, input
         assert (y - exact).norm() <= max(torch.finfo(dtype).eps, 2e-6) * exact.norm()
 
 
+@pytest.mark.parametrize("size", [254, 127, 100, 1])
+def test_every_fp8_code_keeps_its_bits(size):
+    codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+    values = torch.stack([codes, codes.flip(0), codes.roll(7)]).view(Fp8Weight.DTYPE)
+    scales = torch.randn(3, -(-254 // size)) * torch.tensor([1e-20, 1, 1e20])[:, None]
+    y = layers.linear(Product(torch.eye(254), Fp8Weight(values, scales.T.contiguous(), size)))
+    assert torch.equal(y.T, values.float() * scales[:, torch.arange(254) // size])
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_an_fp8_nan_spoils_only_its_own_output(code, tokens):
+    values = torch.randn(3700, 576).to(Fp8Weight.DTYPE)
+    values.view(torch.uint8)[3690, 5] = code
+    y = layers.linear(Product(torch.randn(tokens, 576), Fp8Weight(values, torch.ones(1, 3700), 576)))
+    assert y.isnan().nonzero().tolist() == [[token, 3690] for token in range(tokens)]
+
+
 @pytest.mark.parametrize("slots", [[5, 0, 7], [5, -1, 2], []], ids=str)
 @pytest.mark.parametrize("norms", [False, True])
 def test_rotate(slots, norms):

@@ -67,8 +67,21 @@ def fp8_product(x: Tensor, weight: Fp8Weight) -> Tensor:
     """In fp32, whatever the dtype of x."""
     (outputs, inputs), wide = weight.shape, x.float()
     rows = max(_CHUNK // inputs, len(x), 1)
-    parts = [float_product(wide, weight.dequantize(slice(start, start + rows))) for start in range(0, outputs, rows)]
+    parts = [float_product(wide, _widen(weight, slice(start, start + rows))) for start in range(0, outputs, rows)]
     return torch.cat(parts, 1).to(x.dtype)
+
+
+def _widen(weight: Fp8Weight, outputs: slice) -> Tensor:
+    """`weight.dequantize(outputs)`, bit for bit. torch casts FP8 an element at a time, and fp16 a vector at a time."""
+    codes, scales, size = weight.values[outputs].view(torch.int8), weight.scales[:, outputs].T * 256, weight.group_size
+    if codes.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # NaN, which would be read as 480
+        return weight.dequantize(outputs)
+    # seeeemmm becomes sseeeemmm0000000, and then s0eeeemmm0000000: an fp16 of 1/256 the value, subnormal or not.
+    wide = codes.short().mul_(1 << 7).bitwise_and_(~(1 << 14)).view(torch.float16).float()
+    whole = wide.shape[1] // size  # groups; one more may be cut short
+    wide[:, : whole * size].unflatten(1, (whole, size)).mul_(scales[:, :whole, None])
+    wide[:, whole * size :].mul_(scales[:, -1:])
+    return wide
 
 
 def _unpack(words: Tensor) -> Tensor:
