@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -62,6 +63,43 @@ def test_branching_chats_get_what_they_get_alone(ahead, spare, page_size, step_t
         list(call)
         assert [sequence.tokens for sequence in batch] == expected
     assert_idle(engine)
+
+
+@either_way
+@pytest.mark.parametrize("keeps_replies", [True, False])
+def test_twins_are_preempted_and_cancelled_on_shared_pages(ahead, keeps_replies):
+    """Another thread may cancel a sequence while a step is in flight, which leaves a token in the cache unrecorded."""
+    restarts = 0
+    for seed in range(40):
+        rng, history, batch = random.Random(seed), [[1] * 8], []
+        engine = engine_with(ahead, 24, rng.randint(24, 48), 2, rng.randint(3, 30), keeps_replies=keeps_replies)
+        launch, reached = engine.runner.launch, {}
+
+        def meddle(step, rng=rng, batch=batch, launch=launch):
+            if rng.random() < 0.08:
+                rng.choice(batch).done = True
+            return launch(step)
+
+        engine.runner.launch = meddle
+        for _ in range(6):
+            prompts = [rng.choice(history)[: rng.randint(3, 18)] for _ in "abc"] * 2
+            batch[:] = [Sequence(list(prompt), rng.randint(19, 24), reuses=True) for prompt in prompts]
+            list(engine.generate(batch))
+            for prompt, sequence in zip(prompts, batch, strict=True):
+                assert sequence.tokens == alone(prompt, sequence.limit)[: len(sequence.tokens)]
+                history.append([*sequence.tokens, rng.randrange(VOCAB)])
+        for step in engine.runner.steps:
+            readers = Counter(
+                page for row, n in zip(step.page_table, step.kv_lens, strict=True) for page in row[: (n + 1) // 2]
+            )
+            assert all(readers[page] == 1 for page in step.slots // 2)  # no shared page is written
+            for sequence, start, end in zip(
+                step.sequences, step.positions[step.cu_seqlens[:-1]], step.kv_lens, strict=True
+            ):
+                restarts += 0 < start < reached.get(sequence, 0)
+                reached[sequence] = end
+        assert_idle(engine)
+    assert restarts > 10
 
 
 @either_way
