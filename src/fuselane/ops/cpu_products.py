@@ -1,5 +1,6 @@
 """x @ weight.T on a CPU, where decoding is bound by how fast the weights stream through the cores."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -65,23 +66,31 @@ def int4_product(x: Tensor, weight: Int4Weight) -> Tensor:
 
 def fp8_product(x: Tensor, weight: Fp8Weight) -> Tensor:
     """In fp32, whatever the dtype of x."""
-    (outputs, inputs), wide = weight.shape, x.float()
-    rows = max(_CHUNK // inputs, len(x), 1)
-    parts = [float_product(wide, _widen(weight, slice(start, start + rows))) for start in range(0, outputs, rows)]
-    return torch.cat(parts, 1).to(x.dtype)
+    wide, rows = x.float(), max(_CHUNK // weight.shape[1], len(x), 1)
+    return torch.cat([float_product(wide, part) for part in _widen(weight, rows)], 1).to(x.dtype)
 
 
-def _widen(weight: Fp8Weight, outputs: slice) -> Tensor:
-    """`weight.dequantize(outputs)`, bit for bit. torch casts FP8 an element at a time, and fp16 a vector at a time."""
-    codes, scales, size = weight.values[outputs].view(torch.int8), weight.scales[:, outputs].T * 256, weight.group_size
-    if codes.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # NaN, which would be read as 480
-        return weight.dequantize(outputs)
-    # seeeemmm becomes sseeeemmm0000000, and then s0eeeemmm0000000: an fp16 of 1/256 the value, subnormal or not.
-    wide = codes.short().mul_(1 << 7).bitwise_and_(~(1 << 14)).view(torch.float16).float()
-    whole = wide.shape[1] // size  # groups; one more may be cut short
-    wide[:, : whole * size].unflatten(1, (whole, size)).mul_(scales[:, :whole, None])
-    wide[:, whole * size :].mul_(scales[:, -1:])
-    return wide
+def _widen(weight: Fp8Weight, rows: int) -> Iterator[Tensor]:
+    """`weight.dequantize`, bit for bit, by way of fp16: torch's own cast from FP8 is not vectorized.
+
+    Each part of `rows` overwrites the last, as faulting in fresh memory would take longer than the arithmetic.
+    """
+    (outputs, inputs), size = weight.shape, weight.group_size
+    whole = inputs // size  # groups; one more may be cut short
+    halves = weight.values.new_empty(min(rows, outputs), inputs, dtype=torch.int16)
+    floats = torch.empty_like(halves, dtype=torch.float32)
+    for start in range(0, outputs, rows):
+        taken = slice(start, start + rows)
+        codes, scales = weight.values[taken].view(torch.int8), weight.scales[:, taken].T * 256
+        if codes.amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:  # NaN, which would be read as 480
+            yield weight.dequantize(taken)
+            continue
+        # seeeemmm becomes sseeeemmm0000000, and then s0eeeemmm0000000: an fp16 of 1/256 the value, subnormal or not.
+        bits = halves[: len(codes)].copy_(codes).mul_(1 << 7).bitwise_and_(~(1 << 14))
+        part = floats[: len(codes)].copy_(bits.view(torch.float16))
+        part[:, : whole * size].unflatten(1, (whole, size)).mul_(scales[:, :whole, None])
+        part[:, whole * size :].mul_(scales[:, -1:])
+        yield part
 
 
 def _unpack(words: Tensor) -> Tensor:
