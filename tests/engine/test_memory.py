@@ -44,6 +44,13 @@ def test_defaults_shrink_to_fit_a_small_device(plan, device):
     assert plan("llama-3-8b", 7e9, device, "int4").max_context >= 2048
 
 
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_a_cache_of_rows_leaves_room_for_copies_of_prompts(plan, device):
+    rows, pages = plan("llama-3-8b", 40e9, device, paged=False), plan("llama-3-8b", 40e9, GPU)
+    assert rows.cache_tokens == pytest.approx(pages.cache_tokens / 3, rel=0.02)
+    assert (rows.kept_tokens, rows.keeps_replies, pages.keeps_replies) == (8192, False, True)
+
+
 def test_given_limits_are_kept_or_refused(plan):
     assert plan("llama-3.2-1b", 3.5e9, max_context=22_000).max_context == 22_000
     assert plan("llama-3.2-1b", 3.5e9, cache_tokens=100).max_context == 100
