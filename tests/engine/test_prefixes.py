@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,8 +24,10 @@ from tests.tiny import save_tiny
 either_way = pytest.mark.parametrize("ahead", [False, True], ids=["in step", "a step ahead"])
 
 
-def engine_with(ahead=True, max_context=64, cache_tokens=64, page_size=4, step_tokens=512, kept_tokens=1 << 20):
-    limits = Limits(max_context, cache_tokens, page_size, step_tokens, kept_tokens)
+def engine_with(
+    ahead=True, max_context=64, cache_tokens=64, page_size=4, step_tokens=512, kept_tokens=1 << 20, **others
+):
+    limits = Limits(max_context, cache_tokens, page_size, step_tokens, kept_tokens, **others)
     return Engine(ToyRunner(limits, ahead), limits)
 
 
@@ -63,6 +66,43 @@ def test_branching_chats_get_what_they_get_alone(ahead, spare, page_size, step_t
 
 
 @either_way
+@pytest.mark.parametrize("keeps_replies", [True, False])
+def test_twins_are_preempted_and_cancelled_on_shared_pages(ahead, keeps_replies):
+    """Another thread may cancel a sequence while a step is in flight, which leaves a token in the cache unrecorded."""
+    restarts = 0
+    for seed in range(40):
+        rng, history, batch = random.Random(seed), [[1] * 8], []
+        engine = engine_with(ahead, 24, rng.randint(24, 48), 2, rng.randint(3, 30), keeps_replies=keeps_replies)
+        launch, reached = engine.runner.launch, {}
+
+        def meddle(step, rng=rng, batch=batch, launch=launch):
+            if rng.random() < 0.08:
+                rng.choice(batch).done = True
+            return launch(step)
+
+        engine.runner.launch = meddle
+        for _ in range(6):
+            prompts = [rng.choice(history)[: rng.randint(3, 18)] for _ in "abc"] * 2
+            batch[:] = [Sequence(list(prompt), rng.randint(19, 24), reuses=True) for prompt in prompts]
+            list(engine.generate(batch))
+            for prompt, sequence in zip(prompts, batch, strict=True):
+                assert sequence.tokens == alone(prompt, sequence.limit)[: len(sequence.tokens)]
+                history.append([*sequence.tokens, rng.randrange(VOCAB)])
+        for step in engine.runner.steps:
+            readers = Counter(
+                page for row, n in zip(step.page_table, step.kv_lens, strict=True) for page in row[: (n + 1) // 2]
+            )
+            assert all(readers[page] == 1 for page in step.slots // 2)  # no shared page is written
+            for sequence, start, end in zip(
+                step.sequences, step.positions[step.cu_seqlens[:-1]], step.kv_lens, strict=True
+            ):
+                restarts += 0 < start < reached.get(sequence, 0)
+                reached[sequence] = end
+        assert_idle(engine)
+    assert restarts > 10
+
+
+@either_way
 def test_a_turn_computes_under_a_page_of_the_turns_before_it(ahead):
     engine, tokens, turns = engine_with(ahead, 1024, 1024), [], 60
     for turn in range(turns):
@@ -80,6 +120,13 @@ def test_only_whole_pages_before_a_difference_and_the_last_token_are_reused():
 def test_other_sequences_neither_keep_nor_reuse():
     engine, prompt = engine_with(), list(range(9))
     assert [cost(engine, prompt, reuses=reuses) for reuses in (False, True, False, True)] == [9, 9, 9, 1]
+
+
+@pytest.mark.parametrize(("keeps_replies", "costs"), [(True, [1, 1]), (False, [9, 1])])
+def test_a_reply_may_be_left_for_the_next_turn_to_read(keeps_replies, costs):
+    engine = engine_with(keeps_replies=keeps_replies)
+    turn = say(engine, list(range(9)), 8)
+    assert [cost(engine, turn), cost(engine, turn)] == costs
 
 
 def test_running_chats_share_pages():
