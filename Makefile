@@ -48,8 +48,9 @@ test-gpu:
 	HF_HUB_OFFLINE=1 $(WORKERS) $(PYTHON) $(PYTEST) -m gpu
 
 # Also needs NVIDIA's compute-sanitizer. Without torch's pool, each tensor is an allocation whose edges it can see.
+# API errors are left out, since Triton 3.9 tries a call that may fail whenever it loads a large kernel.
 test-memcheck:
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(WORKERS) compute-sanitizer --tool memcheck --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(WORKERS) compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
 		--target-processes all --kernel-name 'regex=^_[a-z]' $(PYTHON) -m pytest -q -n 4 -m gpu tests/ops \
 		-k "not torch and (stay_inside or outside_every or empty_sequences or strides or options_together)"
 

@@ -12,11 +12,11 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.constexpr_function
-def parts(dim: int, step: int, first: int = 0) -> gl.tuple:
-    """The start and the width of each part, widest first. They reach from `first` to `dim`, rounded up to `step`."""
-    span = dim + -dim % step - first
-    widths = [width for width in (256, 128, 64, 32, 16) if span & width]
-    return gl.tuple([gl.tuple([gl.constexpr(first + (span & -2 * width)), gl.constexpr(width)]) for width in widths])
+def parts(dim: int, step: int) -> gl.tuple:
+    """The first column and the width of each part, widest first. They add up to `dim`, rounded up to `step`."""
+    dim += -dim % step
+    widths = [width for width in (256, 128, 64, 32, 16) if dim & width]
+    return gl.tuple([gl.tuple([gl.constexpr(dim & -2 * width), gl.constexpr(width)]) for width in widths])
 
 
 @gluon.constexpr_function
@@ -50,11 +50,9 @@ def holding(tile: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def cut_out(
-    tile: gl.tuple, ROWS: gl.constexpr, DIM: gl.constexpr, STEP: gl.constexpr, FIRST: gl.constexpr = 0
-) -> tuple:
-    """The tile's top ROWS, in `parts(DIM, STEP, FIRST)`."""
-    PARTS: gl.constexpr = parts(DIM, STEP, FIRST)
+def cut_out(tile: gl.tuple, ROWS: gl.constexpr, DIM: gl.constexpr, STEP: gl.constexpr) -> tuple:
+    """The tile's top ROWS, in `parts(DIM, STEP)`."""
+    PARTS: gl.constexpr = parts(DIM, STEP)
     SPAN: gl.constexpr = tile[0].shape[1]
     pieces: gl.tuple = ()
     for i in gl.static_range(len(PARTS)):

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from fuselane.kernels.counters import counters
+from fuselane.kernels.hopper.assembler import on_ptxas_12
 from fuselane.kernels.hopper.blocks import open_stream, send_blocks
 from fuselane.kernels.hopper.channel import Stream, open_channel, receive, release, reserve, send, send_nothing
 from fuselane.kernels.hopper.columns import allocate, holding, nbytes, pick
@@ -28,20 +29,18 @@ from fuselane.kernels.parts.tensors import locate
 from fuselane.kernels.parts.tiles import Extent, Tile, cut, find_tile, query_span
 from fuselane.kernels.parts.visibility import key_blocks, reach, window_of
 from fuselane.kernels.problems import Attention
-from fuselane.kernels.toolchain import TRITON, admit_next_kernel, await_inputs, gpu_of, launch
+from fuselane.kernels.toolchain import admit_next_kernel, await_inputs, gpu_of, launch
 
-# From 3.9 Triton brings ptxas 13, which keeps wgmma's operands out of the first 24 registers. That leaves fewer.
-_HELD = {64: 64, 128: 128, 192: 192} if TRITON < (3, 9) else {64: 32, 128: 64, 192: 0}
 # By the largest head size that each serves, the end of a Shape. Shared memory and registers allow little more.
 _SETTINGS = {
-    64: (4, 64, _HELD[64], 3, 8, 8),
-    128: (3, 64, _HELD[128], 2, 4, 4),
-    192: (2, 64, _HELD[192], 2, 3, 2),
-    256: (2, 64, 0, 1, 2, 2),
+    64: (4, 64, True, 3, 8, 8),
+    128: (3, 64, True, 2, 4, 4),
+    192: (2, 64, True, 2, 3, 2),
+    256: (2, 64, False, 1, 2, 2),
 }
-_LONG_BLOCKS = 3, 128, 0, 2, 2, 2
-_FP8_BLOCKS = 3, 128, 0, 2, 2, 4
-_WIDENED_BLOCKS = 3, 64, _HELD[128], 2, 2, 2
+_LONG_BLOCKS = 3, 128, False, 2, 2, 2
+_FP8_BLOCKS = 3, 128, False, 2, 2, 4
+_WIDENED_BLOCKS = 3, 64, True, 2, 2, 2
 _BRIEF = gl.constexpr(128)  # keys. A tile with no more is over before a claim could return.
 _RAW_STAGES = gl.constexpr(2)
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))  # of the producer
@@ -51,31 +50,32 @@ _NOTES = gl.constexpr(len(Tile._fields) + 3)
 def forward(problem: Attention) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, table, group = problem.q, problem.k, problem.v, problem.page_table, problem.group
     pack = min(group & -group, 16)  # boxes are powers of two
-    dim, value_dim = (x.shape[3] + -x.shape[3] % 16 for x in (q, v))
-    consumers, keys, held, *stages = _settings(problem)
-    shape = Shape(dim, value_dim, pack, problem.page, consumers, keys, min(held, dim), *stages)
+    settings = _settings(problem)
+    shape = Shape(q.shape[3] + -q.shape[3] % 16, v.shape[3] + -v.shape[3] % 16, pack, problem.page, *settings)
     box_keys, processors = min(problem.page or shape.keys, shape.keys), gpu_of(q.device).processors
     groups = min(range(1, shape.consumers + 1), key=lambda groups: _duration(problem, pack, groups, processors))
     tiles, plan, extent = cut(problem, 64 * groups, pack)
     out, lse = problem.new_results()
-    launch(
-        _forward,
-        min(tiles, processors),
-        q.device,
-        *(*describe_rows(q, 64 // pack, pack), *describe_rows(out, 64 // pack, pack)),
-        *(*describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
-        *(lse, plan, table, problem.kv_lens, counters(2, q.device), tiles, groups),
-        *extent,
-        *(k.shape[0], 0 if table is None else table.stride(0), group // pack),
-        *(problem.left, reach(problem.right), options_of(problem)),
-        shape,
-        num_warps=4,
-        maxnreg=REGISTERS[shape.consumers][0],
-    )
+    with on_ptxas_12() as options:
+        launch(
+            _forward,
+            min(tiles, processors),
+            q.device,
+            *(*describe_rows(q, 64 // pack, pack), *describe_rows(out, 64 // pack, pack)),
+            *(*describe_rows(k, box_keys, 1), *describe_rows(v, box_keys, 1)),
+            *(lse, plan, table, problem.kv_lens, counters(2, q.device), tiles, groups),
+            *extent,
+            *(k.shape[0], 0 if table is None else table.stride(0), group // pack),
+            *(problem.left, reach(problem.right), options_of(problem)),
+            shape,
+            num_warps=4,
+            maxnreg=REGISTERS[shape.consumers][0],
+            **options,
+        )
     return out, lse
 
 
-def _settings(problem: Attention) -> tuple[int, ...]:
+def _settings(problem: Attention) -> tuple[int, int, bool, int, int, int]:
     """Long blocks save instructions, but waste more on a diagonal, and leave no registers for options or pages."""
     if problem.k_scale is not None:
         return _FP8_BLOCKS if problem.q_scale is not None else _WIDENED_BLOCKS

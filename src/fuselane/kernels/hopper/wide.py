@@ -42,7 +42,7 @@ class Shape:
     page: int | None
     consumers: int
     keys: int  # in a block
-    held: int  # columns of the queries that stay in registers, which spares shared memory half its reads for them
+    holds_queries: bool  # in registers, which spares shared memory half its reads for the scores
     query_stages: int
     key_stages: int
     value_stages: int
@@ -98,12 +98,11 @@ def _raise_peaks(state: gl.tuple, scores: gl.tensor, scale: gl.tensor) -> tuple:
 def _start_products(q: gl.tuple, k: Stream, turn: gl.tensor, SHAPE: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
     """Of the queries and the first KEYS of a block."""
     dtype: gl.constexpr = k.tiles[0].dtype
-    held, tiles, slot = q
-    slot += turn >> 31  # adds 0, unknown to ptxas, which would reuse the descriptors of a step that never ran
-    queries = [relabel(part, _operand(KEYS, dtype)) for part in held]
-    queries += cut_out(holding(pick(tiles, slot), dtype), 64, SHAPE.dim, depth(dtype), SHAPE.held)
-    block = pick(k.tiles, receive(k.channel, turn))
-    keys = cut_out(block, KEYS, SHAPE.held, depth(dtype)) + cut_out(block, KEYS, SHAPE.dim, depth(dtype), SHAPE.held)
+    if SHAPE.holds_queries:
+        queries = [relabel(part, _operand(KEYS, dtype)) for part in q]
+    else:  # adds 0, unknown to ptxas, which would reuse the descriptors of a step that never ran
+        queries = cut_out(holding(pick(q[0], q[1] + (turn >> 31)), dtype), 64, SHAPE.dim, depth(dtype))
+    keys = cut_out(pick(k.tiles, receive(k.channel, turn)), KEYS, SHAPE.dim, depth(dtype))
     products = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS, dtype))
     for i in gl.static_range(len(keys)):
         products = warpgroup_mma(queries[i], keys[i].permute((1, 0)), products, use_acc=i > 0, is_async=True)
@@ -200,8 +199,9 @@ def attend(
     start, clear_start, clear_end, end = key_blocks(window, first_query, last_query, SHAPE.keys)
     sight, turn = Sight(tile, window, clear_start, clear_end), gl.where(end > start, sent[0] + sent[1] - end, sent[0])
     outputs = cut_out(pick(q[0], q[1]), 64, SHAPE.value_dim, VALUE_STEP)
-    held = cut_out(pick(q[0], q[1]), 64, SHAPE.held, depth(dtype))
-    q = ([part.load(_operand(SHAPE.keys, dtype)) for part in held],) + q
+    if SHAPE.holds_queries:
+        queries = cut_out(holding(pick(q[0], q[1]), dtype), 64, SHAPE.dim, depth(dtype))
+        q = [part.load(_operand(SHAPE.keys, dtype)) for part in queries]
     skip(streams, sent[0], turn)
 
     totals = gl.sum(_by_thread(gl.zeros([64, 8], gl.float32, mma_layout(8))), 2)
