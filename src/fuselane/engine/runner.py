@@ -19,6 +19,8 @@ from fuselane.model.screen import Screen
 from fuselane.ops.attention import explain
 from fuselane.ops.forms import Measuring
 
+Tensors = dict[str, Tensor]
+
 _LOGITS_AT_ONCE = 1 << 25
 _MOST_SCREENED = 32  # rows; with many more, arithmetic bounds the head, and a screen doubles that
 _PADDING = {"slots": -1, "temperature": 1}  # every other array pads with 0
@@ -52,6 +54,7 @@ class TorchRunner:
         self._in_graph_table: np.ndarray | None = None
         measured = any(isinstance(form, Measuring) for form in forms)
         self.graphs = Graphs(self.device) if not measured and self._has_kernels() else None
+        self._rehearses, self._ran_long_step = self.graphs is not None, False
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], list[int]]:
@@ -62,7 +65,11 @@ class TorchRunner:
             self._replay(self.graphs, step, by_token, by_row)
         else:
             offsets = {} if step.decoding else {"cu_seqlens_q": step.cu_seqlens}
-            self._choose(**self._send(by_token | by_row | offsets | {"page_table": step.page_table}))
+            tensors = self._send(by_token | by_row | offsets | {"page_table": step.page_table})
+            if not self._ran_long_step:
+                self._rehearse(tensors)
+            self._ran_long_step = True
+            self._choose(tensors)
         return self._exchange.fetch(step.answered)
 
     @torch.inference_mode()
@@ -78,7 +85,7 @@ class TorchRunner:
     def wait(self) -> None:
         self._exchange.wait()
 
-    def _send(self, arrays: Arrays) -> dict[str, Tensor]:
+    def _send(self, arrays: Arrays) -> Tensors:
         self._exchange.send(arrays)
         return self._exchange.tensors(arrays)
 
@@ -98,18 +105,30 @@ class TorchRunner:
             self._in_graph_table = table
 
         def prepare() -> Work:
-            return partial(self._choose, **self._exchange.tensors(arrays), page_table=self._graph_table[:rows])
+            tensors = self._exchange.tensors(arrays) | {"page_table": self._graph_table[:rows]}
+            self._rehearse(tensors)
+            return partial(self._choose, tensors)
 
         graphs.run((rows, tokens, *arrays), prepare)
 
-    def _choose(self, **tensors: Tensor) -> None:
-        controls = {name: tensors.pop(name) for name in sampling.CONTROLS if name in tensors}
-        hidden = self._hidden(**tensors)
+    def _rehearse(self, tensors: Tensors) -> None:
+        """Compile a step's kernels together. A sampler would write over tokens that the step has yet to read."""
+        if self._rehearses:
+            from fuselane.kernels.rehearsal import rehearse  # imports Triton
+
+            rehearse(partial(self._run, tensors, lambda *_, **__: None), self.device)
+
+    def _choose(self, tensors: Tensors) -> None:
+        self._run(tensors, sampling.sample)
+
+    def _run(self, tensors: Tensors, sample: Callable[..., object]) -> None:
+        controls = {name: x for name, x in tensors.items() if name in sampling.CONTROLS}
+        hidden = self._hidden(**{name: x for name, x in tensors.items() if name not in controls})
         chosen = self._exchange.buffer[: len(hidden)]
         if self.screen is not None and not controls and len(hidden) <= _MOST_SCREENED:
             self.screen.choose(hidden, chosen)
         else:
-            sampling.sample(self._head(hidden), chosen, **controls)
+            sample(self._head(hidden), chosen, **controls)
 
     def _hidden(self, known: Tensor, sources: Tensor, **batch: Tensor) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fuselane.engine import sampling
 from fuselane.engine.limits import MOST_SEQUENCES, Limits
-from fuselane.engine.runner import TorchRunner
+from fuselane.engine.runner import Tensors, TorchRunner
 from fuselane.engine.scheduler import Step
 from fuselane.model.llama import Llama
 from fuselane.model.screen import Screen
@@ -21,6 +21,7 @@ class ShardedRunner(TorchRunner):
     def __init__(self, model: Llama, limits: Limits, screen: Screen | None, ranks: Ranks):
         super().__init__(model, limits, screen)
         self._ranks, self._name = ranks, ranks.random().to_bytes(8)  # the ranks may share other models too
+        self._rehearses = False  # a rank that rehearsed a step when another did not would pair the wrong sums
         if not ranks.on_nccl:
             self.graphs = None
         if self.graphs is not None:
@@ -46,9 +47,9 @@ class ShardedRunner(TorchRunner):
         self._ranks.mark()()
         super().wait()
 
-    def _choose(self, **tensors: Tensor) -> None:
+    def _choose(self, tensors: Tensors) -> None:
         """Ranks may round the head or the sampler's sums differently, so all take the tokens of the first."""
-        super()._choose(**tensors)
+        super()._choose(tensors)
         self._ranks.from_first(self._exchange.buffer[:MOST_SEQUENCES])
 
     def _key(self, step: Step, *others: np.ndarray) -> int:

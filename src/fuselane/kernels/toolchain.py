@@ -84,6 +84,7 @@ class _AbsentDriver:
 
 _absent: _AbsentDriver | None = None
 _noted: ContextVar[list | None] = ContextVar("launches", default=None)
+rehearsing = ContextVar("rehearsing", default=False)  # see rehearsal.py
 
 
 @contextmanager
@@ -146,6 +147,10 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
     options["enable_fp_fusion"] = True  # Triton 3.9 announces that the default will change
     if gpu_of(device).overlaps_launches:
         options["launch_pdl"] = True
+    if rehearsing.get():
+        with on_device(device):
+            kernel.warmup(*args, grid=(programs,), **options)
+        return
     if _absent:
         compiled = kernel.warmup(*args, grid=(programs,), **options)
         if compiled.metadata.shared > _absent.gpu.shared_bytes:  # as a launch would find

@@ -44,7 +44,10 @@ def keep(key: Hashable, value: Any) -> None:
 def record(key: Hashable, function: Callable[..., tuple], *records: Any) -> tuple:
     """Run a backend's `function` on the records, and make it known. A replay returns a plain tuple."""
     from fuselane.kernels.replay import Replay  # imports Triton
+    from fuselane.kernels.toolchain import rehearsing
 
+    if rehearsing.get():  # a replay of that would launch nothing
+        return function(*records)
     apart = [each._make(x.detach() if isinstance(x, Tensor) else x for x in each) for each in records]
     tensors = identify(None, *apart)[1]
     replay = Replay(tensors)
