@@ -1,5 +1,7 @@
 """Kernels that are compiled side by side. Each test has a geometry of its own, which nothing has compiled yet."""
 
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -10,8 +12,10 @@ from tests.interpreter import INTERPRETED
 
 if INTERPRETED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
+
+import triton
 
 import fuselane
 from fuselane.kernels.problems import Attention
@@ -67,6 +71,20 @@ def test_launches_are_real_again_after_an_error(error):
             rehearse(work, CPU)
         take_rows(torch.empty(9, 70), torch.empty(3).int())
     assert [type(kernel) for kernel in launched] == [triton.compiler.CompiledKernel]
+
+
+@pytest.mark.gpu
+def test_a_thread_that_outlives_the_main_one_can_generate(tmp_path):
+    save_tiny(tmp_path, tokenizer=False)
+    code = (
+        "import sys, threading, fuselane\n"
+        "llm = fuselane.LLM(sys.argv[1], device='cuda', dtype='bfloat16', cache_tokens=256)\n"
+        "def late():\n"
+        "    threading.main_thread().join()\n"
+        "    print(len(llm.generate([[1]], max_new_tokens=3, ignore_eos=True)[0].token_ids))\n"
+        "threading.Thread(target=late).start()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "3\n"
 
 
 @pytest.mark.gpu

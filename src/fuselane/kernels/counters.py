@@ -3,11 +3,10 @@
 Every kernel leaves its counters at zero, so they are cleared once rather than by a launch before each use.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch import Tensor
 
+from fuselane import threads
 from fuselane.kernels.toolchain import current_stream
 from fuselane.locks import Lock
 
@@ -69,5 +68,4 @@ def _lasting_zeros(count: int, device: torch.device) -> Tensor:
         with torch.cuda.stream(stream):
             return torch.zeros(count, dtype=torch.int32, device=device)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(allocate).result()
+    return threads.start(allocate).result()

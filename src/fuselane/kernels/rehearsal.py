@@ -1,31 +1,31 @@
-"""Compiling a function's kernels side by side. Met in turn, those of a model's first step take up to 40 s."""
+"""Compiling a function's kernels side by side. A model's first step has some fifteen, and each takes seconds."""
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import nullcontext
 from contextvars import Context, copy_context
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 
+from fuselane import threads
 from fuselane.kernels.toolchain import TRITON, on_device, rehearsing
 
 
-class _Compilers(ThreadPoolExecutor):
-    """A compile sees the device and the context of its launch, which give the target and the assembler."""
+class _Compilers(NamedTuple):
+    """An executor. A compile sees the device and the context of its launch, which give the target and the assembler."""
 
-    def __init__(self, device: torch.device):
-        super().__init__(thread_name_prefix="fuselane-compiler")
-        self._device = device
+    device: torch.device
 
-    def submit(self, job: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        def run() -> Any:
-            with on_device(self._device):
-                return job(*args, **kwargs)
+    def submit(self, job: Callable[[], object]) -> Future:
+        return threads.start(partial(copy_context().run, self._run, job))
 
-        return super().submit(copy_context().run, run)
+    def _run(self, job: Callable[[], object]) -> object:
+        with on_device(self.device):
+            return job()
 
 
 def rehearse(work: Callable[[], object], device: torch.device) -> None:
@@ -33,10 +33,9 @@ def rehearse(work: Callable[[], object], device: torch.device) -> None:
 
     def run() -> None:
         rehearsing.set(True)
-        compilers = _Compilers(device)
         # Triton 3.6 saves and restores the filters as it compiles, which several threads would leave changed.
         filters = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
-        with filters if TRITON < (3, 7) else nullcontext(), triton.AsyncCompileMode(compilers), compilers:
+        with filters if TRITON < (3, 7) else nullcontext(), triton.AsyncCompileMode(_Compilers(device)):
             work()
 
     Context().run(run)  # neither mode outlives an error

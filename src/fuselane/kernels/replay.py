@@ -57,6 +57,8 @@ class Replay:
         return other
 
     def _launch(self, compiled: Any, programs: int, arguments: tuple) -> Launch:
+        if hasattr(compiled, "result"):  # a rehearsal was still compiling it
+            compiled = compiled.result()
         if can_launch(compiled):
             return PackedLaunch(compiled, programs, arguments, self._place)
         make, device = self._maker(arguments), self._device
