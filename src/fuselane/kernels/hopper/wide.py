@@ -142,6 +142,7 @@ def _step(
     scores, _ = score(products, options, pairs, dtype)
     if block >= sight.clear_end or (SLIDES and block < sight.clear_start):
         scores = hide(scores, sight.window, query, first_key, column, SLIDES)
+    stage = receive(v.channel, turn)  # a wait is a branch, which would keep ptxas from mixing the steps below
     scale = softmax_scale(options)
     if FP8:
         earlier, peak, totals = state
@@ -153,7 +154,7 @@ def _step(
     weights = weigh(scores, relabel(peak, gl.SliceLayout(1, scores.type.layout)), scale)
     totals += relabel(gl.sum(_by_thread(weights), 2), totals.type.layout)
 
-    kept, tile = drop(weights, options, pairs), pick(v.tiles, receive(v.channel, turn))
+    kept, tile = drop(weights, options, pairs), pick(v.tiles, stage)
     if FP8:
         kept, tile = in_product_order(kept), (tile[0].permute((1, 0)),)
     values = cut_out(tile, KEYS, SHAPE.value_dim, VALUE_STEP)
