@@ -42,12 +42,8 @@ def compiles(monkeypatch):
 def test_other_threads_compile_what_the_launches_need(compiles, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     q, k, offsets = torch.empty(1, 300, 16, 48).half(), torch.empty(1, 300, 1, 48).half(), torch.empty(3).int()
-    problem, hopper, filters = (
-        Attention(q, k, k, offsets, offsets),
-        backends.load("hopper", "attention"),
-        warnings.filters,
-    )
-    before = filters.copy()
+    problem, hopper = Attention(q, k, k, offsets, offsets), backends.load("hopper", "attention")
+    before = warnings.filters.copy()
     with compiling_for(H100) as launched:
         rehearse(lambda: [hopper.forward(problem) for _ in range(3)], CPU)
         assert launched == []
