@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fuselane.checkpoint.quantizer import LINEARS, enlarge
+from fuselane.checkpoint.quantizer import enlarge
 from fuselane.model import int4
+from fuselane.model.llama import LINEARS
 from tests.model.forward import SMOLLM, TEXTS, distance, load, logits, open_or_skip, random_rows, tensors
 from tests.tiny import FAMILIES, save_tiny
 

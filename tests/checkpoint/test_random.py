@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fuselane.checkpoint import WEIGHT_FORMATS, Checkpoint
-from fuselane.checkpoint.quantizer import LINEARS
+from fuselane.model.llama import LINEARS
 from tests.model.forward import logits, random_rows, tensors
 from tests.tiny import FAMILIES, GEOMETRY
 

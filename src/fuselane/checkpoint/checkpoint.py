@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from fuselane.checkpoint.arena import Arena
 from fuselane.checkpoint.config import DTYPES, end_tokens, parse_config, refuse_unless, stored_dtype
 from fuselane.checkpoint.folder import Folder, as_path, read_json
 from fuselane.checkpoint.formats import weight_format
-from fuselane.checkpoint.layout import assemble, matrix_parts, tensor_shapes
+from fuselane.checkpoint.layout import Source, assemble, matrix_parts, tensor_shapes
 from fuselane.checkpoint.packed import Scheme, find_scheme
 from fuselane.checkpoint.presets import PRESETS
 from fuselane.checkpoint.stored import Contents, StoredWeights
@@ -104,10 +105,16 @@ class Checkpoint:
             raise OutOfMemoryError(
                 f"the weights need {needed / 1e9:,.2f} GB, but {device} has {free / 1e9:,.2f} GB free{smaller}"
             )
+        source: Source
+        if self.folder is None:
+            source, converter = chosen.random(config, dtype, device), None
+        else:
+            source, converter = StoredWeights(self.contents(), dtype, device), chosen.converter
+        ends = (1 if config.tied_embeddings else 2) * config.vocab_size * config.hidden_size * dtype.itemsize
         try:
-            if self.folder is None:
-                return assemble(config, chosen.random(config, dtype, device), shard)
-            return assemble(config, StoredWeights(self.contents(), dtype, device), shard, chosen.converter)
+            return assemble(
+                config, source, shard, converter, Arena(needed - ends, device) if device.type == "cuda" else None
+            )
         except torch.OutOfMemoryError:
             pass  # raised outside this block, or the error would keep the half-built model alive
         raise OutOfMemoryError(f"{device} ran out of memory while loading {needed / 1e9:,.2f} GB of weights")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fuselane.checkpoint.layout import Converter
-from fuselane.checkpoint.quantizer import LINEARS, Int4Quantizer
+from fuselane.checkpoint.quantizer import Int4Quantizer
 from fuselane.checkpoint.seeded import RandomFp8Weights, RandomInt4Weights, RandomNf4Weights, RandomWeights
 from fuselane.errors import ArgumentError
 from fuselane.kernels.weights import Weight
 from fuselane.model import codebook, fp8, int4
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, fuse
-from fuselane.model.llama import Layer
+from fuselane.model.llama import LINEARS, Layer
 from fuselane.model.shard import Summed
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from fuselane.checkpoint.arena import Arena
 from fuselane.checkpoint.part import Part
 from fuselane.kernels.problems import Norm
 from fuselane.model.config import ModelConfig
@@ -121,14 +122,17 @@ def read_ends(config: ModelConfig, source: Source) -> tuple[Tensor, Linear]:
     return embedding, Linear(head, norm=_norm(config, source, FINAL_NORM, config.hidden_size))
 
 
-def assemble(config: ModelConfig, source: Source, shard: Shard, converter: Converter | None = None) -> Llama:
+def assemble(
+    config: ModelConfig, source: Source, shard: Shard, converter: Converter | None, arena: Arena | None
+) -> Llama:
     """Build the model, converting each layer before the next is read."""
     embedding, head = read_ends(config, source)
     convert = converter(config, embedding, shard) if converter else lambda layer: layer
+    hold = arena.hold if arena else lambda layer: layer
     layers = []
     with progress("Loading", config.layers) as advance:
         for index in range(config.layers):
-            layers.append(convert(read_layer(config, source, index, shard)))
+            layers.append(hold(convert(read_layer(config, source, index, shard))))
             advance(1)
     return Llama(shard.config(config), embedding, layers, head)
 

@@ -18,11 +18,10 @@ from fuselane.model import int4
 from fuselane.model.batch import Batch, KVCache
 from fuselane.model.config import ModelConfig
 from fuselane.model.linear import Linear, Unfused
-from fuselane.model.llama import Layer, Llama
+from fuselane.model.llama import LINEARS, Layer, Llama
 from fuselane.model.shard import WHOLE, Shard, Summed
 from fuselane.ops.torch_layers import normalize
 
-LINEARS = ("qkv", "output", "gate_up", "down")
 PerInput = dict[str, Tensor]  # for each of LINEARS, [inputs]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fuselane.model.linear import Linear
-from fuselane.model.llama import Llama
+from fuselane.model.llama import LINEARS, Llama
 from fuselane.ops import cpu_products
 
 
@@ -22,7 +22,7 @@ def pack_weights(model: Llama) -> Llama:
         return replace(linear, weight=linear.weight if tied else linear.weight.half(), packed=copy)
 
     for i, layer in enumerate(model.layers):
-        parts = {name: getattr(layer, name) for name in ("qkv", "output", "gate_up", "down")}
+        parts = {name: getattr(layer, name) for name in LINEARS}
         changes: dict = {name: packed(part) for name, part in parts.items() if isinstance(part, Linear)}
         model.layers[i] = replace(layer, **changes)
     model.head = packed(model.head)

@@ -34,6 +34,10 @@ class Linear:
         weight = _from_rows([self.weight], lambda tensors, axis: tensors[0].index_select(axis, rows))
         return replace(self, weight=weight, bias=None if self.bias is None else self.bias[rows])
 
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Linear":
+        """The same projection, with each tensor of its weight wherever `move` copies it."""
+        return replace(self, weight=_from_rows([self.weight], lambda tensors, _: move(tensors[0])))
+
 
 @dataclass(frozen=True, slots=True)
 class Unfused:
@@ -50,6 +54,9 @@ class Unfused:
     def with_outputs(self, order: Tensor) -> "Unfused":
         assert self.gated
         return Unfused(self.first.with_outputs(order), self.rest.with_outputs(order), gated=True)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Unfused":
+        return Unfused(self.first.moved(move), self.rest.moved(move), self.gated)
 
 
 def fuse(parts: Sequence[Linear], gated: bool) -> Linear | Unfused:

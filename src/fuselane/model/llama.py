@@ -13,6 +13,8 @@ from fuselane.ops.forms import Form
 from fuselane.ops.layers import attend
 from fuselane.ops.tokens import take_rows
 
+LINEARS = ("qkv", "output", "gate_up", "down")  # of a Layer
+
 
 @dataclass(frozen=True, slots=True)
 class Layer:
