@@ -1,7 +1,7 @@
 """One allocation for the matrices of all the layers.
 
 Left to torch's GPU allocator, they would settle inside the blocks that fusing and rounding have freed. The rest of such
-a block can never be released, which strands up to 0.7 GB beside a model of 8 billion weights.
+a block can never be released, which would strand 0.3 GB beside Llama-3-8B in FP8.
 """
 
 from dataclasses import replace
